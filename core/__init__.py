@@ -1,0 +1,1 @@
+"""Call descriptions, reasons, errors and policy. Internal: `infinishim.routing` re-exports the public names."""

@@ -1,0 +1,57 @@
+"""The work that a call asks for, whichever API spelled it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .platform import Platform
+from .reasons import Reason
+from .specs import TensorSpec
+from .views import Runner
+
+
+class Pool(NamedTuple):
+    """Large tensors of which a call touches only the slices, along axis 0, that index tensors name."""
+
+    tensors: tuple[TensorSpec, ...]
+    indices: tuple[TensorSpec, ...]
+    per_slice: int = 1
+    """An index `i` names slice `i // per_slice`: the page size, for token slots."""
+
+
+class Operation(ABC):
+    """A validated call in the kernels' own terms. Subclasses are dataclasses of specs and scalars.
+
+    Preparing happens once per call description; the runner then serves every call that matches it.
+    """
+
+    @abstractmethod
+    def prepare_torch(self, platform: Platform) -> Runner:
+        """The implementation in plain torch, for any device."""
+
+    def torch_costs(self, platform: Platform) -> Iterable[Reason]:
+        """The copies ("copy") and host syncs ("host-sync") that the torch implementation makes."""
+        return ()
+
+    def prepare_check(self, thorough: bool) -> Runner | None:
+        """A function that reads index values and raises `InvalidCallError` for one out of range.
+
+        With `thorough`, it also raises for values that are in range but race, such as duplicate slots.
+        """
+        return None
+
+    def prepare_reference(self) -> Runner | None:
+        """A slow, obvious implementation that shares no code with the others, to verify them against."""
+        return None
+
+    def pools(self) -> Iterable[Pool]:
+        """The arguments that verification must not clone whole."""
+        return ()
+
+
+class TritonOperation(Operation):
+    """An operation that also has Triton kernels."""
+
+    @abstractmethod
+    def prepare_triton(self, platform: Platform) -> Runner:
+        """The Triton implementation: no host sync, no copy, and safe to capture in a graph."""

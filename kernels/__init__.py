@@ -1,0 +1,1 @@
+"""Triton and torch kernels that the canonical and legacy sides share. Internal."""
