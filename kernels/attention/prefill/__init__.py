@@ -1,0 +1,22 @@
+"""Attention for sequences of many queries, a tile of queries at a time.
+
+No index is trusted. A length is clamped to [0, capacity], an offset to its tensor, and a page id or cache
+row to the pool, so a sequence with a wild index attends to whatever the clamped one names. If query
+offsets fall, the rows of `out` that they cover twice or not at all are unspecified. Nothing outside the
+call's tensors is read or written.
+"""
+
+from ....core.platform import Platform
+from ....core.views import Runner
+from ..operation import Attention
+from . import portable
+
+__all__ = ["prepare"]
+
+
+def prepare(op: Attention, platform: Platform, skip_short: int = 0) -> Runner:
+    """One launch that answers `op`, but leaves sequences of at most `skip_short` queries unwritten.
+
+    Keys in `op.k_new` must be in the cache, and rotary applied to the queries, before it runs.
+    """
+    return portable.prepare(op, platform, skip_short)

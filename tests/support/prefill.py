@@ -1,0 +1,50 @@
+"""Describe a `Batch` as an `Attention`, in each form that the prefill kernels take."""
+
+import torch
+
+from infinishim.core.describe import describe
+from infinishim.kernels.attention import Attention
+
+
+def attention(**fields):
+    """The operation with these fields, tensors among them, and the arguments to run it on."""
+    tensors = {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
+    specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
+    return Attention(**{**fields, **specs}), list(tensors.values())
+
+
+def paged_fields(batch, **changes):
+    """Causal attention of packed queries over the batch's pages."""
+    return {
+        "q": batch.q, "k": batch.k_paged, "v": batch.v_paged, "out": batch.out, "scale": batch.scale,
+        "table": batch.table, "kv_lens": batch.lens, "cu_q": batch.cu_q, "alibi": batch.slopes,
+        "window_right": 0, **changes,
+    }  # fmt: skip
+
+
+def packed_fields(batch, **changes):
+    """The same over packed keys."""
+    keys = {"k": torch.cat(batch.keys), "v": torch.cat(batch.values), "cu_k": batch.cu_k}
+    return paged_fields(batch, **{**keys, "table": None, "kv_lens": None, **changes})
+
+
+def dense_fields(batch, rows, pads, **changes):
+    """The same for batched queries; sequence b is in cache row `rows[b]`, behind `pads[b]` slots of NaN."""
+
+    def cache(sequences):
+        length = max(pads) + max(batch.kv_lens) + 1
+        memory = sequences[0].new_full((max(rows) + 2, length, *sequences[0].shape[1:]), torch.nan)
+        for row, pad, tokens in zip(rows, pads, sequences, strict=True):
+            memory[row, pad : pad + len(tokens)] = tokens
+        return memory
+
+    def indices(values):
+        return torch.tensor(values).to(batch.lens.dtype).to(batch.q.device)
+
+    dense = {
+        "q": batch.q.unflatten(0, (len(rows), -1)), "out": batch.out.unflatten(0, (len(rows), -1)),
+        "k": cache(batch.keys), "v": cache(batch.values), "table": None, "cu_q": None,
+        "kv_lens": indices([pad + length for pad, length in zip(pads, batch.kv_lens, strict=True)]),
+        "batch_idx": indices(rows), "leftpad": indices(pads),
+    }  # fmt: skip
+    return paged_fields(batch, **{**dense, **changes})
