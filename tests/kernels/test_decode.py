@@ -1,0 +1,196 @@
+"""The decode kernels against float64. Without a GPU they run under Triton's interpreter."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from infinishim.core.detect import platform_of
+from infinishim.kernels.attention import decode
+from support import DEVICE
+from support.paged import Batch
+from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.reference import assert_matches, attend
+
+
+def batch_of(q_lens, kv_lens, **options):
+    return Batch(q_lens, kv_lens, **{"heads": 2, "kv_heads": 1, "device": DEVICE, **options})
+
+
+def batched_fields(batch, **changes):
+    rows = (len(batch.q_lens), -1)
+    queries = {"q": batch.q.unflatten(0, rows), "out": batch.out.unflatten(0, rows), "cu_q": None}
+    return paged_fields(batch, **{**queries, **changes})
+
+
+def run(fields, queries=1, **platform):
+    op, args = attention(**fields)
+    decode.prepare(op, platform_of(op.q.device)._replace(**platform), queries)(args)
+
+
+def assert_lse(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_ragged_batch_matches_and_an_empty_row_is_zeros(dtype):
+    batch = batch_of([1] * 4, [5, 400, 0, 130], heads=4, kv_heads=2, strided=True, dtype=dtype)
+    lse = torch.full((4, 4, 1), torch.nan, device=DEVICE)
+    run(batched_fields(batch, lse=lse))
+    expected, expected_lse = batch.expected_with_lse()
+    assert_matches(batch.out, expected)
+    assert_lse(lse[..., 0].T, expected_lse)
+    assert not batch.out[2].any()
+
+
+@pytest.mark.parametrize("page_size", [1, 24, 256])
+def test_any_page_size_keeps_unused_slots_out_of_the_answer(page_size):
+    batch = batch_of([1, 1], [5, 300], page_size=page_size, token_major=page_size > 1)
+    run(batched_fields(batch))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (14, 2), (71, 1)])
+def test_any_group_size_matches(heads, kv_heads):
+    batch = batch_of([1], [260], heads=heads, kv_heads=kv_heads)
+    run(batched_fields(batch))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(5, 3), (72, 72), (192, 128), (256, 256)])
+def test_any_head_size_matches(head_dim, value_dim):
+    batch = batch_of([1], [260], head_dim=head_dim, value_dim=value_dim)
+    run(batched_fields(batch))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.gpu)])
+def test_mla_keys_and_values_in_one_row_match(dtype):
+    batch = batch_of([1], [250], heads=16, head_dim=576, value_dim=512, dtype=dtype)
+    rows = torch.cat([batch.k_paged, batch.v_paged], dim=-1)
+    run(batched_fields(batch, k=rows[..., :576], v=rows[..., 576:]))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int64, torch.uint32])
+def test_indices_are_read_in_their_own_dtype_and_strides(index_dtype):
+    batch = batch_of([1, 1], [20, 70], index_dtype=index_dtype)
+    lens = torch.tensor([[20, 9], [70, 9]]).to(index_dtype).to(DEVICE)[:, 0]
+    table = batch.table.cpu().long().T.contiguous().to(index_dtype).to(DEVICE).T
+    run(paged_fields(batch, kv_lens=lens, table=table))
+    assert_matches(batch.out, batch.expected())
+
+
+def test_misaligned_views_with_gaps_between_elements_match():
+    def spread(tensor):
+        memory = tensor.new_full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), torch.nan)
+        return memory[..., 1::2].copy_(tensor)
+
+    batch = batch_of([1], [260], head_dim=16)
+    batch.q, batch.out = spread(batch.q), spread(batch.out)
+    run(batched_fields(batch, k=spread(batch.k_paged), v=spread(batch.v_paged)))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize("window", [(3, 0), (200, 1), (-1, -1)])
+def test_several_queries_see_their_own_windows_with_softcap_and_alibi(window):
+    batch = batch_of([3, 3], [2, 390], alibi=True)
+    lse = torch.full((2, 2, 3), torch.nan, device=DEVICE)
+    run(batched_fields(batch, window_left=window[0], window_right=window[1], softcap=3.0, lse=lse), queries=3)
+    expected, expected_lse = batch.expected_with_lse(causal=False, window=window, softcap=3.0)
+    assert_matches(batch.out, expected)
+    assert_lse(lse.transpose(0, 1).flatten(1), expected_lse)
+
+
+def test_each_sequence_may_have_its_own_slopes():
+    batch = batch_of([1, 1], [9, 30])
+    slopes = torch.rand(2, 2).to(DEVICE)
+    run(batched_fields(batch, alibi=slopes))
+    for b in range(2):
+        tensors = (batch.q[b : b + 1], batch.keys[b], batch.values[b])
+        assert_matches(batch.out[b], attend(*tensors, scale=batch.scale, slopes=slopes[b])[0])
+
+
+def test_piece_that_a_query_cannot_see_adds_nothing_to_it():
+    batch = batch_of([4], [257])
+    run(batched_fields(batch), queries=4)
+    assert_matches(batch.out, batch.expected())
+
+
+def test_dense_cache_honours_rows_and_left_padding():
+    batch = batch_of([2, 2, 2], [300, 0, 7])
+    run(dense_fields(batch, rows=[3, 0, 1], pads=[130, 4, 0]), queries=2)
+    assert_matches(batch.out, batch.expected())
+
+
+def test_one_length_serves_every_sequence():
+    batch = batch_of([1, 1], [40, 40])
+    run(batched_fields(batch, kv_lens=None, kv_len=40))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize("form", [paged_fields, packed_fields])
+def test_packed_sequences_with_more_queries_than_expected_match(form):
+    batch = batch_of([0, 3, 0, 1], [9, 300, 0, 5])
+    lse = torch.full((2, 4), torch.nan, device=DEVICE)
+    run(form(batch, kv_lens=None, cu_k=batch.cu_k, lse=lse), queries=2)
+    expected, expected_lse = batch.expected_with_lse()
+    assert_matches(batch.out, expected)
+    assert_lse(lse, expected_lse)
+
+
+def test_rows_past_the_last_offset_are_not_written():
+    batch = batch_of([1, 2], [300, 5])
+    run(paged_fields(batch, cu_q=batch.cu_q[:2]), queries=3)
+    assert_matches(batch.out[0], batch.expected()[0])
+    assert batch.out[1:].isnan().all()
+
+
+def test_one_split_gives_a_sequence_the_same_bits_in_any_batch():
+    batch = batch_of([1, 1], [390, 100])
+    run(batched_fields(batch, num_splits=1))
+    together = batch.out[0].clone()
+    alone = {"q": batch.q[:1, None], "out": batch.out[:1, None], "table": batch.table[:1]}
+    run(batched_fields(batch, **alone, kv_lens=batch.lens[:1], num_splits=1))
+    assert torch.equal(batch.out[0], together)
+    assert_matches(batch.out, batch.expected())
+
+
+def test_iluvatar_profile_matches():
+    batch = batch_of([1, 1], [130, 300])
+    run(paged_fields(batch, kv_lens=None, cu_k=batch.cu_k), vendor="iluvatar")
+    assert_matches(batch.out, batch.expected())
+
+
+def test_wild_lengths_and_pages_count_as_the_nearest_valid_ones():
+    batch = batch_of([1] * 4, [32, 32, 32, 32], index_dtype=torch.int64, unused=0.5)
+    last = len(batch.k_paged) - 1
+    batch.lens[:2] = torch.tensor([-(2**40), 2**40 + 3])
+    batch.table[2, :2] = torch.tensor([2**33, -7])
+    run(batched_fields(batch))
+    assert not batch.out[0].any()
+    for b, pages in ((1, [*batch.pages[1], 0]), (2, [last, 0]), (3, batch.pages[3])):
+        keys, values = batch.k_paged[pages].flatten(0, 1), batch.v_paged[pages].flatten(0, 1)
+        assert_matches(batch.out[b], attend(batch.q[b : b + 1], keys, values, scale=batch.scale)[0])
+
+
+def test_wild_offsets_rows_and_padding_stay_inside_the_tensors():
+    def wild(*values):
+        return torch.tensor(values, device=DEVICE)
+
+    batch = batch_of([1, 1, 1], [9, 9, 9])
+    fenced = torch.full((5, 2, 64), 7.0, dtype=torch.float16, device=DEVICE)
+    out = fenced[1:4]
+    run(packed_fields(batch, out=out, cu_q=wild(-5, 1, 2**40, -9), cu_k=wild(0, 9, 2**50, -(2**50))))
+    assert_matches(out[0], batch.expected()[0])
+    dense = dense_fields(batch, rows=[0, 1, 2], pads=[0, 0, 0], out=out[:, None])
+    run({**dense, "batch_idx": wild(-3, 1, 2**40), "leftpad": wild(-(2**40), 0, 2**40)})
+    assert_matches(out[:2], batch.expected()[:2])
+    assert not out[2].any()
+    assert (fenced[::4] == 7).all()
+
+
+def test_empty_pool_gives_zeros():
+    batch = batch_of([1], [5])
+    run(batched_fields(batch, k=batch.k_paged[:0], v=batch.v_paged[:0]))
+    assert not batch.out.any()
