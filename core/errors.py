@@ -13,6 +13,14 @@ class ProviderRefusedError(RuntimeError):
     """Raised by a provider that finds out at run time, before writing, that it cannot serve a call."""
 
 
+class VerificationError(RuntimeError):
+    """A routed call's result differs from that of an independent implementation."""
+
+
+class VerificationWarning(RuntimeWarning):
+    """As `VerificationError`, under `on_mismatch="warn"`."""
+
+
 class InfiniLMDeprecationWarning(DeprecationWarning):
     """A `*_infinilm` operator was called."""
 

@@ -1,13 +1,13 @@
 """The work that a call asks for, whichever API spelled it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
 
 from .platform import Platform
 from .reasons import Reason
 from .specs import TensorSpec
-from .views import Runner
+from .views import Arguments, Runner
 
 
 class Pool(NamedTuple):
@@ -17,6 +17,8 @@ class Pool(NamedTuple):
     indices: tuple[TensorSpec, ...]
     per_slice: int = 1
     """An index `i` names slice `i // per_slice`: the page size, for token slots."""
+    followed: Callable[[Arguments], Any] | None = None
+    """Gives a mask of the entries of `indices[0]` that the call follows, if it does not follow them all."""
 
 
 class Operation(ABC):
@@ -25,9 +27,16 @@ class Operation(ABC):
     Preparing happens once per call description; the runner then serves every call that matches it.
     """
 
+    comparable: ClassVar[bool] = True
+    """Whether two correct implementations must agree. Samplers need not."""
+
     @abstractmethod
     def prepare_torch(self, platform: Platform) -> Runner:
         """The implementation in plain torch, for any device."""
+
+    def prepare_trivial(self) -> Runner | None:
+        """The whole implementation, on every route, if empty tensors leave next to nothing to do."""
+        return None
 
     def torch_costs(self, platform: Platform) -> Iterable[Reason]:
         """The copies ("copy") and host syncs ("host-sync") that the torch implementation makes."""
@@ -40,7 +49,7 @@ class Operation(ABC):
         """
         return None
 
-    def prepare_reference(self) -> Runner | None:
+    def prepare_reference(self, platform: Platform) -> Runner | None:
         """A slow, obvious implementation that shares no code with the others, to verify them against."""
         return None
 
@@ -55,3 +64,7 @@ class TritonOperation(Operation):
     @abstractmethod
     def prepare_triton(self, platform: Platform) -> Runner:
         """The Triton implementation: no host sync, no copy, and safe to capture in a graph."""
+
+
+def do_nothing(args: Arguments) -> None:
+    """The runner of a call that has no element to write."""

@@ -1,0 +1,86 @@
+"""A decision, ready to run."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .call import Call
+from .decision import Decision
+from .detect import is_capturing
+from .errors import NoProviderError
+from .operation import Operation
+from .overlap import overlaps
+from .policy import Policy
+from .signature import Parameter
+from .specs import TensorSpec
+from .views import Arguments, Runner
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    """How to run every call that has one description, under one policy."""
+
+    call: Call
+    policy: Policy
+    decision: Decision
+    run: Runner
+    hazards: tuple[tuple[int, int, int, int], ...] = ()
+    """(output, other, low, high): the two arguments can overlap if `low < their distance < high`."""
+    sites: dict[Any, Any] = field(default_factory=dict)
+    """The router's tally for each call site that used this plan."""
+
+
+def hazards_of(parameters: Sequence[Parameter], call: Call) -> tuple[tuple[int, int, int, int], ...]:
+    extents = {spec.position: spec.extent for spec in call.tensors}
+    return tuple(
+        (output, other, -extents[output], extents[other])
+        for output in extents
+        if "exclusive" in parameters[output].marks
+        for other in extents
+        if other != output
+    )
+
+
+def is_harmful(parameter: Parameter, output: TensorSpec, other: TensorSpec, distance: int) -> bool:
+    """Whether writing `output`, which starts `distance` bytes after `other`, could change what is read."""
+    same_view = not distance and (output.shape, output.strides) == (other.shape, other.strides)
+    return not (same_view and "in-place" in parameter.marks) and overlaps(output, other, distance)
+
+
+def staged(plan: Plan, original: Any, output: TensorSpec, other: TensorSpec) -> Plan:
+    """`plan`, which writes a stand-in for `output`, followed by a copy into the caller's `original`."""
+    warnings.warn(
+        f"{plan.call.operator}: {output.name} overlaps {other.name}, so the result goes through a "
+        f"temporary; pass a separate {output.name} to avoid the copy",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+    def run(args: Arguments) -> None:
+        plan.run(args)
+        original.copy_(args[output.position])
+
+    return Plan(plan.call, plan.policy, plan.decision, run, sites=plan.sites)
+
+
+def guarded(run: Runner, call: Call, operation: Operation, decision: Decision, policy: Policy) -> Runner:
+    """`run`, behind the value checks that the policy asks for, and kept out of graphs if it syncs."""
+    platform = call.platform
+    check = operation.prepare_check(policy.check) if policy.check or not platform.is_accelerator else None
+    sync = next((cost for cost in decision.costs if cost.code == "host-sync"), None)
+    if check is None and sync is None:
+        return run
+
+    def run_guarded(args: Arguments) -> None:
+        if platform.is_accelerator and is_capturing(platform.device_type):
+            if sync is not None:
+                raise NoProviderError(
+                    f"{call.operator} cannot be captured in a graph: {decision.provider or decision.route} "
+                    f"{sync.message}, and a replay would reuse today's values. Call it outside the graph."
+                )
+        elif check is not None:
+            check(args)
+        run(args)
+
+    return run_guarded
