@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.operation import Pool, TritonOperation
+from ...core.operation import Pool, TritonOperation, do_nothing
 from ...core.platform import Platform
 from ...core.reasons import Reason
 from ...core.specs import TensorSpec
-from ...core.views import Runner
+from ...core.views import Arguments, Runner, viewer
 
 
 @dataclass
@@ -70,6 +70,8 @@ class Attention(TritonOperation):
     """The caller's bound on a sequence's keys; a hint too."""
     num_splits: int = 0
     """A hint; 0 leaves the choice to the implementation."""
+    clamps_lengths: bool = False
+    """Whether the caller's contract defines lengths outside [0, capacity], so that they are no error."""
 
     @property
     def batch(self) -> int:
@@ -141,6 +143,21 @@ class Attention(TritonOperation):
 
         return prepare(self, platform)
 
+    def prepare_trivial(self) -> Runner | None:
+        if not self.out.numel:
+            return do_nothing
+        if self.k.numel and self.capacity and self.batch:
+            return None
+        outputs = viewer(self.out, self.lse)
+
+        def see_no_keys(args: Arguments) -> None:
+            out, lse = outputs(args)
+            out.zero_()
+            if lse is not None:
+                lse.fill_(float("inf"))
+
+        return see_no_keys
+
     def torch_costs(self, platform: Platform) -> Iterator[Reason]:
         if self.table is not None:
             yield Reason("copy", "gathers the pages in use, a chunk at a time")
@@ -152,12 +169,15 @@ class Attention(TritonOperation):
 
         return prepare(self, thorough)
 
-    def prepare_reference(self) -> Runner:
+    def prepare_reference(self, platform: Platform) -> Runner:
         from .reference import prepare
 
-        return prepare(self)
+        return prepare(self, platform)
 
     def pools(self) -> Iterator[Pool]:
-        rows = self.table or self.batch_idx
-        if rows is not None:
-            yield Pool((self.k, self.v), (rows,))
+        from .lengths import pages_followed
+
+        if self.table is not None:
+            yield Pool((self.k, self.v), (self.table,), followed=lambda args: pages_followed(self, args))
+        elif self.batch_idx is not None:
+            yield Pool((self.k, self.v), (self.batch_idx,))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...core.operation import Pool, TritonOperation
+from ...core.operation import Pool, TritonOperation, do_nothing
 from ...core.platform import Platform
 from ...core.reasons import Reason
 from ...core.specs import TensorSpec
@@ -42,6 +42,9 @@ class CacheWrite(TritonOperation):
 
         return prepare(self, platform)
 
+    def prepare_trivial(self) -> Runner | None:
+        return None if self.k.numel and self.k_cache.numel else do_nothing
+
     def torch_costs(self, platform: Platform) -> Iterator[Reason]:
         if platform.is_accelerator:
             yield Reason("host-sync", "counts the slots to skip on the host")
@@ -51,7 +54,7 @@ class CacheWrite(TritonOperation):
 
         return prepare(self, thorough)
 
-    def prepare_reference(self) -> Runner:
+    def prepare_reference(self, platform: Platform) -> Runner:
         from .reference import prepare
 
         return prepare(self)
