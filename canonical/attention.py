@@ -1,0 +1,133 @@
+"""FlashAttention's two inference functions, on whichever provider suits the call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.arguments import empty_output
+from .contracts import attention
+from .selection import CanonicalOperator
+
+_KVCACHE = CanonicalOperator(
+    "canonical.flash_attn_with_kvcache", attention.flash_attn_with_kvcache, forward_only=True
+)
+_VARLEN = CanonicalOperator(
+    "canonical.flash_attn_varlen_func", attention.flash_attn_varlen_func, forward_only=True
+)
+
+
+def split_seqlens(cache_seqlens: Any) -> tuple[Any, Any]:
+    """`cache_seqlens` as the contract's two parameters: a tensor, or else one length for all."""
+    return (cache_seqlens, None) if hasattr(cache_seqlens, "data_ptr") else (None, cache_seqlens)
+
+
+def _empty_lse(q: Any) -> Tensor | None:
+    """(batch, heads, queries) or (heads, tokens). None for a q that the contract will reject."""
+    if not isinstance(q, Tensor) or q.ndim < 3:
+        return None
+    return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """Attend a batch of queries to a KV cache, after appending `k` and `v` to it if they are given.
+
+    Args:
+        q: (batch, queries, heads, head_dim). The queries are the last tokens of their sequence.
+        k_cache, v_cache: (rows, positions, kv_heads, head_dim), or (blocks, block_size, kv_heads, head_dim)
+            with `block_table`. Any block size.
+        k, v: (batch, new_tokens, kv_heads, head_dim), written to the caches at `cache_seqlens`.
+        rotary_cos, rotary_sin: (positions, rotary_dim / 2); they turn `k` and a copy of `q`.
+        cache_seqlens: int32 (batch,), or one int: the tokens cached so far. None means the whole cache.
+        cache_batch_idx: int32 (batch,): the row of a dense cache that each sequence uses.
+        cache_leftpad: int32 (batch,): the first position that holds a key.
+        block_table: int32 (batch, table_width).
+        softmax_scale: `head_dim ** -0.5` if None.
+        window_size: How many keys a query sees before and after its own; -1 is all.
+        softcap: If positive, scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: float32 (heads,) or (batch, heads).
+        num_splits: A tuning hint.
+        out: Receives the result, in q's shape.
+
+    Returns:
+        The result; with `return_softmax_lse`, also the float32 log-sum-exp, (batch, heads, queries).
+        A query that sees no key gives zeros and +inf.
+    """
+    if out is None:
+        out = empty_output(q, v_cache)
+    lse = _empty_lse(q) if return_softmax_lse else None
+    _KVCACHE.call((
+        q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *split_seqlens(cache_seqlens), cache_batch_idx,
+        cache_leftpad, block_table, alibi_slopes, softmax_scale, causal, window_size, softcap,
+        rotary_interleaved, num_splits, out, lse,
+    ))  # fmt: skip
+    return (out, lse) if return_softmax_lse else out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    seqused_k: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """Attend packed sequences of unequal length. Options are those of `flash_attn_with_kvcache`.
+
+    Args:
+        q: (tokens, heads, head_dim). Rows past the last offset are left unwritten in the result.
+        k, v: (key_tokens, kv_heads, head_dim), or (blocks, block_size, kv_heads, head_dim) with `block_table`.
+        cu_seqlens_q, cu_seqlens_k: int32 (batch + 1,) offsets, paged or not.
+        max_seqlen_q, max_seqlen_k: Upper bounds on a sequence's queries and keys.
+        dropout_p: Must be 0.
+        deterministic: Has no effect: it concerns the backward pass.
+        seqused_k: int32 (batch,): key counts that override those of `cu_seqlens_k`.
+
+    Returns:
+        The result; with `return_attn_probs`, also the float32 log-sum-exp, (heads, tokens), and an empty
+        tensor where flash-attn returns its dropout mask.
+    """
+    if out is None:
+        out = empty_output(q, v)
+    lse = _empty_lse(q) if return_attn_probs else None
+    _VARLEN.call((
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, alibi_slopes, block_table, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, out, lse,
+    ))  # fmt: skip
+    return (out, lse, q.new_empty(0)) if return_attn_probs else out

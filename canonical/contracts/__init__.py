@@ -1,0 +1,1 @@
+"""What each canonical operator accepts, and the operation that it means. See `core.signature`."""

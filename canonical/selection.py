@@ -1,0 +1,138 @@
+"""Ask providers in order, and keep every objection."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..core.call import Call
+from ..core.decision import Decision, Refusals, refusal_lines
+from ..core.dispatch import Choice, Dispatcher, report_once
+from ..core.errors import NoProviderError, ProviderRefusedError
+from ..core.operation import Operation
+from ..core.platform import Platform
+from ..core.policy import Policy
+from ..core.reasons import Reason
+from ..core.views import Runner
+from .providers import registry
+from .providers.provider import Implementation, Provider, apply_rules
+from .ranking import default_order
+from .targets import target_named
+
+
+class Selection(NamedTuple):
+    choice: Choice | None
+    """None if every provider refused."""
+    refusals: Refusals
+
+
+def select(operation: Operation, platform: Platform, policy: Policy, struck: Refusals) -> Selection:
+    """The first provider that accepts. Unless the policy names them, one that copies or syncs waits its turn."""
+    if policy.target is not None:
+        return _select_for_target(operation, target_named(policy.target), policy)
+    named = _named_order(operation, policy)
+    refusals = dict(struck)
+    costly = None
+    for name in named or default_order(operation, platform, policy):
+        provider = registry.provider(name)
+        if name in struck or not (provider or named):
+            continue
+        implementation = provider and provider.implementation_of(operation)
+        if provider and not implementation:
+            continue
+        reasons = _objections(name, implementation, operation, platform, policy) if implementation else ()
+        # Importing a package can take seconds, so it is left alone while the rules refuse anyway.
+        if (named or not reasons) and (problem := registry.status(name).problem):
+            reasons += (Reason("unavailable", problem, f"install {name}; `infinishim info` has the details"),)
+        if reasons or not implementation:
+            refusals[name] = reasons
+            continue
+        choice = _accept(name, implementation, operation, platform, refusals)
+        if named or not choice.decision.costs:
+            return Selection(choice, refusals)
+        costly = costly or choice
+    return Selection(costly, refusals)
+
+
+def _named_order(operation: Operation, policy: Policy) -> Sequence[str]:
+    """The policy's providers, unless none of them has anything to say about this kind of operation."""
+    names = policy.providers or ()
+    registry.require_known(names)
+    providers = map(registry.provider, names)
+    return names if any(not found or found.implementation_of(operation) for found in providers) else ()
+
+
+def _select_for_target(operation: Operation, target: Provider, policy: Policy) -> Selection:
+    """As on the target's device, where the usual providers serve the operations that it does not have."""
+    candidates = [target]
+    if not target.implementation_of(operation):
+        candidates = list(
+            filter(None, map(registry.provider, default_order(operation, target.platform, policy)))
+        )
+    refusals: dict[str, tuple[Reason, ...]] = {}
+    for provider in candidates:
+        if implementation := provider.implementation_of(operation):
+            if not (
+                reasons := _objections(provider.name, implementation, operation, target.platform, policy)
+            ):
+                return Selection(
+                    _accept(provider.name, implementation, operation, target.platform, refusals), refusals
+                )
+            refusals[provider.name] = reasons
+    return Selection(None, refusals)
+
+
+def _objections(
+    name: str, implementation: Implementation, operation: Operation, platform: Platform, policy: Policy
+) -> tuple[Reason, ...]:
+    try:
+        reasons = apply_rules(implementation.rules, operation, platform)
+    except Exception as error:
+        problem = f"a rule raised {type(error).__name__}: {error}"
+        report_once(name, problem)
+        return (Reason("unavailable", problem, f"report this to the authors of {name}"),)
+    return (
+        tuple(reason for reason in reasons if reason.code != "nan-leak") if policy.finite_cache else reasons
+    )
+
+
+def _accept(
+    name: str, implementation: Implementation, operation: Operation, platform: Platform, refusals: Refusals
+) -> Choice:
+    def prepare() -> Runner:
+        try:
+            return implementation.prepare(operation, platform)
+        except (
+            torch.OutOfMemoryError,
+            MemoryError,
+            RuntimeError,
+        ):  # a refusal already, or the device's error
+            raise
+        except Exception as error:
+            raise ProviderRefusedError(f"preparing a call raised {type(error).__name__}: {error}") from error
+
+    costs = apply_rules(implementation.costs, operation, platform)
+    return Choice(Decision("canonical", name, dict(refusals), costs), prepare)
+
+
+def no_provider(call: Call, refusals: Refusals, has_legacy: bool) -> NoProviderError:
+    """The error for a call that every provider refused and that may not fall back."""
+    name = call.operator.rpartition(".")[2]
+    lines = [
+        f"no canonical provider accepts this {name} call"
+        + (", and legacy fallback is off." if has_legacy else "."),
+        *(f"  {line}" for line in call.layout()),
+        *refusal_lines(refusals),
+        "Change these inputs, or allow " + ("legacy fallback." if has_legacy else "another provider."),
+    ]
+    return NoProviderError("\n".join(lines))
+
+
+class CanonicalOperator(Dispatcher):
+    """An operator of `infinishim.canonical`, which has no legacy implementation to fall back to."""
+
+    def choose(self, call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
+        choice, refusals = select(operation, call.platform, policy, struck)
+        if choice is None:
+            raise no_provider(call, refusals, has_legacy=False)
+        return choice

@@ -1,0 +1,74 @@
+"""What `target=` can name: any provider, or upstream's own canonical contract."""
+
+from collections.abc import Iterator
+from typing import NoReturn
+
+from ..core.operation import Operation
+from ..core.platform import H100, Platform
+from ..core.reasons import Reason
+from ..kernels.attention import Attention
+from ..kernels.cache_write import CacheWrite
+from .limits import attention_limits, cache_write_limits
+from .providers import registry
+from .providers.provider import Implementation, Provider
+from .providers.rules import aligned, block_size_multiple, half_precision, head_dim_multiple, unsupported
+
+_multiple_of_8 = head_dim_multiple(8)
+
+
+def _attention(op: Attention, platform: Platform) -> Iterator[Reason]:
+    for spec in filter(None, (op.table, op.alibi)):
+        if (spec.last_is_dense and not spec.is_contiguous) or (spec is op.alibi and not spec.last_is_dense):
+            yield Reason(
+                "index-stride",
+                f"{spec.name} has strides {spec.strides}; needs to be contiguous",
+                "keep the index tensors contiguous",
+            )
+    if not op.batch or not op.query_tokens:
+        yield Reason(
+            "empty-batch", "the batch is empty; needs a sequence", "skip the call for an empty batch"
+        )
+    if op.cu_q is not None:
+        yield from _multiple_of_8(op, platform)
+        if op.softcap:
+            yield unsupported("softcap on packed queries")
+
+
+def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
+    if op.cu_q is not None and op.cu_k is None:
+        yield Reason("copy", "needs key offsets, which are a new tensor summed from the lengths")
+
+
+def _never_runs(op: Operation, platform: Platform) -> NoReturn:
+    raise RuntimeError("infiniops is a target to plan for, not a provider")
+
+
+_INFINIOPS = Provider(
+    "infiniops",
+    "upstream's canonical infini.ops operators",
+    {
+        Attention: Implementation(
+            _never_runs,
+            (half_precision, block_size_multiple(256), attention_limits, aligned, _attention),
+            (_costs,),
+        ),
+        CacheWrite: Implementation(_never_runs, (cache_write_limits,)),
+        Operation: Implementation(_never_runs),
+    },
+    H100,
+)
+
+
+def target_names() -> tuple[str, ...]:
+    return (_INFINIOPS.name, *registry.names())
+
+
+def target_named(name: str) -> Provider:
+    if name == _INFINIOPS.name:
+        return _INFINIOPS
+    if name not in registry.names():
+        raise ValueError(f"target is {name!r}; needs one of {', '.join(target_names())}")
+    provider = registry.provider(name)
+    if provider is None:
+        raise ValueError(f"target is {name!r}, but {registry.status(name).problem}")
+    return provider

@@ -1,0 +1,1 @@
+"""What each legacy operator accepts, and the operation that it means. See `core.signature`."""
