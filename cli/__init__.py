@@ -1,0 +1,1 @@
+"""The `infinishim` command, one module per subcommand."""

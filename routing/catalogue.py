@@ -1,0 +1,102 @@
+"""Every operator that the shim stands in for. It feeds the router, stand-ins, scanners, codemod and docs.
+
+Needs no torch.
+"""
+
+from typing import Literal, NamedTuple
+
+OPS = "infini.ops"
+CORE = "infinicore"
+FUNCTIONAL = "infinicore.nn.functional"
+
+
+class Entry(NamedTuple):
+    module: str
+    name: str
+    kind: Literal["deprecated", "entry-point", "current"]
+    """A `*_infinilm` operator; an InfiniCore function that can reach one; or a name that is here to stay."""
+    replacement: str | None = None
+    """The canonical `infini.ops` operator that takes over, if there is one."""
+    routes: str = ""
+    """When a call takes the canonical route."""
+    traps: str = ""
+    """What goes wrong in a migration by hand."""
+    cpp_class: str = ""
+    """An entry point's class in `infinicore::op`."""
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.module}.{self.name}"
+
+    @property
+    def class_name(self) -> str:
+        """An `infini.ops` operator's class, in Python and in C++."""
+        return "".join(part.capitalize() for part in self.name.split("_"))
+
+
+def _deprecated(stem: str, replacement: str | None, routes: str = "always", traps: str = "") -> Entry:
+    return Entry(OPS, f"{stem}_infinilm", "deprecated", replacement, routes, traps)
+
+
+def _entry_point(
+    qualified: str, cpp_class: str, replacement: str | None, routes: str, traps: str = ""
+) -> Entry:
+    module, _, name = qualified.rpartition(".")
+    return Entry(module, name, "entry-point", replacement, routes, traps, cpp_class)
+
+
+_KVCACHE = "flash_attn_with_kvcache"
+_VARLEN = "flash_attn_varlen_func"
+_RESHAPE = "reshape_and_cache_flash"
+_ATTENDS = "int32 indices, equal key and value sizes up to 256, last strides 1"
+_WRITES = "int64 slots, equal key and value sizes, last strides 1"
+_ROTATES = "in place, int64 positions, one per token, and both tables halves of one `[cos, sin]` tensor"
+_SCALE = "`scale` defaults to 1.0"
+
+_CURRENT_OPS = (
+    _KVCACHE, _VARLEN, _RESHAPE, "rotary_embedding", "top_k_top_p_sampling_from_logits", "top_k_top_p_sampler",
+    "topk_softmax", "gelu", "relu", "sigmoid", "silu_and_mul", "softmax", "scaled_softmax", "causal_softmax",
+    "copy", "fill", "convolution",
+)  # fmt: skip
+_LINEAR_ATTENTION = (
+    "causal_conv1d", "recurrent_gated_delta_rule", "chunk_gated_delta_rule", "fused_gated_delta_net_gating",
+)  # fmt: skip
+
+ENTRIES = (
+    _deprecated("paged_attention", _KVCACHE, _ATTENDS, "Caches swap axes 1 and 2; q and out gain an axis"),
+    _deprecated("paged_attention_prefill", _VARLEN, _ATTENDS, "`seq_lens` is the total; offsets replace it"),
+    _deprecated("paged_caching", _RESHAPE, _WRITES, "Caches swap axes 1 and 2; two unused scales are required"),
+    _deprecated("kv_caching", None, "never"),
+    _deprecated("rotary_embedding", "rotary_embedding", _ROTATES, "`is_neox` means the opposite; cos comes first"),
+    _deprecated("random_sample", None, "never", "Top-p is a share of the whole vocabulary, not of the top k"),
+    _deprecated(
+        "top_k_top_p_sample", "top_k_top_p_sampling_from_logits", "both `k` and `p` given", "Seeds become signed"
+    ),
+    _deprecated("topksoftmax", "topk_softmax", "contiguous tensors, not float64", "Needs a scratch output"),
+    _deprecated("gelu", "gelu", traps='`approximate=""` becomes `"none"`'),
+    _deprecated("gelutanh", "gelu", traps='Pass `approximate="tanh"`'),
+    _deprecated("relu", "relu"),
+    _deprecated("sigmoid", "sigmoid"),
+    _deprecated("silu_and_mul", "silu_and_mul"),
+    _deprecated("softmax", "softmax"),
+    _deprecated("scaled_softmax", "scaled_softmax", traps="The replacement is deprecated too"),
+    _deprecated("causal_softmax", "causal_softmax", traps="The replacement is deprecated too"),
+    _deprecated("rearrange", "copy", traps="`copy` broadcasts"),
+    _deprecated("zeros", "fill"),
+    _deprecated("conv", "convolution", traps="`padding` and `stride` swap places"),
+    _entry_point(f"{CORE}.paged_attention", "PagedAttention", _KVCACHE, _ATTENDS, _SCALE),
+    _entry_point(
+        f"{CORE}.paged_attention_prefill", "PagedAttentionPrefill", _VARLEN, _ATTENDS,
+        f"`history_lens` is the total length; {_SCALE}",
+    ),
+    _entry_point(f"{CORE}.paged_caching", "PagedCaching", _RESHAPE, _WRITES, "The caches come first"),
+    _entry_point(f"{CORE}.kv_caching", "KVCaching", None, "never", "The caches come first"),
+    _entry_point(f"{CORE}.mha_varlen", "MultiheadAttentionVarlen", _VARLEN, _ATTENDS, f"Always causal; {_SCALE}"),
+    _entry_point(f"{CORE}.mha_kvcache", "MhaKVCache", _KVCACHE, _ATTENDS, f"Always causal; {_SCALE}"),
+    _entry_point(f"{FUNCTIONAL}.rope", "RoPE", "rotary_embedding", _ROTATES, "`GPT_J` is legacy `is_neox=True`"),
+    _entry_point(f"{FUNCTIONAL}.random_sample", "RandomSample", None, "never"),
+    *(Entry(OPS, name, "current") for name in _CURRENT_OPS),
+    *(Entry(FUNCTIONAL, name, "current") for name in _LINEAR_ATTENTION),
+)  # fmt: skip
+
+CATALOGUE = {entry.qualified: entry for entry in ENTRIES}

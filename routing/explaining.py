@@ -1,0 +1,60 @@
+"""Ask the router what it would do, with real arguments or with a recorded description."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..canonical.targets import target_named
+from ..core import policy
+from ..core.call import Call, LiveValue
+from ..core.decision import Decision
+from ..core.dispatch import Explained
+from ..core.errors import InvalidCallError
+from ..core.signature import Parameter
+from ..core.specs import TensorSpec
+from .operators import route_named
+
+_DESCRIBED_AS: dict[str, type | tuple[type, ...]] = {
+    "tensor": TensorSpec, "int": int, "float": (float, int), "bool": bool, "str": str, "ints": tuple, "dtype": str,
+}  # fmt: skip
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> Decision:
+    """The decision for `fn(*args, **kwargs)` under the current policy. Nothing runs, warns or is counted.
+
+    Args:
+        fn: An operator of `infinishim.compat` or `infinishim.canonical`.
+        target: A provider's name, or "infiniops" for upstream's canonical contract. The answer is then as
+            if its package and device were present, and "legacy" if it would refuse the call.
+
+    Raises:
+        InvalidCallError, NoProviderError: if the call itself would.
+    """
+    operator = getattr(fn, "_self_stand_in", fn)  # where `install` wrapped upstream's own function
+    if not str(getattr(operator, "__module__", "")).startswith(
+        ("infinishim.compat.", "infinishim.canonical.")
+    ):
+        raise TypeError(f"fn is {fn!r}; needs an operator of infinishim.compat or infinishim.canonical")
+    if target is not None:
+        target_named(target)
+    try:
+        with policy.scoped(explaining=True, target=target):
+            operator(*args, **kwargs)
+    except Explained as explained:
+        return explained.decision
+    raise TypeError(f"fn is {fn!r}, which routes nothing; needs an operator")
+
+
+def _fits(parameter: Parameter, value: Any) -> bool:
+    if "live" in parameter.marks:
+        return isinstance(value, LiveValue)
+    return parameter.optional if value is None else isinstance(value, _DESCRIBED_AS[parameter.kind])
+
+
+def replay(call: Call, target: str, *, finite_cache: bool = False) -> Decision:
+    """The decision for a recorded call on `target`. Raises `ValueError` for a call that this release rejects."""
+    route = route_named(call.operator)
+    names = tuple(parameter.name for parameter in route.parameters)
+    if call.names != names or not all(map(_fits, route.parameters, call.values)):
+        raise InvalidCallError(f"the recorded arguments of {call.operator} do not fit its signature {names}")
+    settings = policy.Policy().but(target=target, finite_cache=finite_cache)
+    return route.choose(call, route.contract(*call.values), settings, {}).decision

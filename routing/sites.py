@@ -1,0 +1,66 @@
+"""Find the caller's line, and warn there once."""
+
+import os
+import warnings
+from collections.abc import Hashable
+from types import FrameType
+from typing import NamedTuple
+
+from ..core.decision import Decision
+from ..core.errors import InfiniLMDeprecationWarning, LegacyFallbackWarning
+from .catalogue import Entry
+
+_OWN_MODULES = ("infinishim.compat", "infinishim.routing", "infinishim.core", "wrapt.")
+
+_warned: set[Hashable] = set()
+
+
+class Site(NamedTuple):
+    path: str
+    line: int
+    module: str | None = None
+
+
+def callers_frame(frame: FrameType) -> FrameType:
+    """`frame`, or the nearest frame above it that is not the shim's own."""
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_OWN_MODULES):
+        frame = frame.f_back
+    return frame
+
+
+def site_of(frame: FrameType) -> Site:
+    return Site(_absolute(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_globals.get("__name__"))
+
+
+def site_named(name: str) -> Site:
+    """The site that a compiled graph knows as "path:line"."""
+    path, _, line = name.rpartition(":")
+    return Site(_absolute(path), int(line))
+
+
+def _absolute(path: str) -> str:
+    return path if path.startswith("<") else os.path.abspath(path)
+
+
+def warn_at(site: Site, entry: Entry, decision: Decision) -> None:
+    """Give the warnings that this site has not had yet."""
+    if entry.kind == "deprecated":
+        advice = f"use {entry.replacement}" if entry.replacement else "it has no canonical replacement yet"
+        message = f"{entry.name} is deprecated; {advice}. Run `infinishim audit` to list remaining calls."
+        _once(site, entry.qualified, InfiniLMDeprecationWarning, message)
+    if decision.route == "legacy":
+        codes = frozenset(reason.code for reason in decision.reasons)
+        why = " ".join(f"{reason}." for reason in decision.reasons)
+        remedy = "; ".join(dict.fromkeys(reason.remedy for reason in decision.reasons if reason.remedy))
+        message = f"{entry.name} ran on the legacy implementation: {why}" + (
+            f" Remedy: {remedy}." if remedy else ""
+        )
+        _once(site, (entry.qualified, codes), LegacyFallbackWarning, message)
+
+
+def _once(site: Site, about: Hashable, category: type[Warning], message: str) -> None:
+    key = (site.path, site.line, about)
+    if key not in _warned:
+        # A filter that turns the warning into an error raises here, and so raises on the next call too.
+        warnings.warn_explicit(message, category, site.path, site.line, site.module or site.path)
+        _warned.add(key)
