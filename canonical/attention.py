@@ -10,12 +10,8 @@ from ..core.arguments import empty_output
 from .contracts import attention
 from .selection import CanonicalOperator
 
-_KVCACHE = CanonicalOperator(
-    "canonical.flash_attn_with_kvcache", attention.flash_attn_with_kvcache, forward_only=True
-)
-_VARLEN = CanonicalOperator(
-    "canonical.flash_attn_varlen_func", attention.flash_attn_varlen_func, forward_only=True
-)
+_KVCACHE = CanonicalOperator("canonical.flash_attn_with_kvcache", attention.flash_attn_with_kvcache, forward_only=True)
+_VARLEN = CanonicalOperator("canonical.flash_attn_varlen_func", attention.flash_attn_varlen_func, forward_only=True)
 
 
 def split_seqlens(cache_seqlens: Any) -> tuple[Any, Any]:

@@ -35,6 +35,4 @@ def default_order(operation: Operation, platform: Platform, policy: Policy) -> t
 def _plugins_for(platform: Platform) -> list[str]:
     """Plugins for this vendor that say they have run. Any other must be named."""
     plugins = filter(None, map(registry.provider, registry.plugin_names()))
-    return [
-        plugin.name for plugin in plugins if plugin.verified and plugin.platform.vendor == platform.vendor
-    ]
+    return [plugin.name for plugin in plugins if plugin.verified and plugin.platform.vendor == platform.vendor]

@@ -66,18 +66,12 @@ def _select_for_target(operation: Operation, target: Provider, policy: Policy) -
     """As on the target's device, where the usual providers serve the operations that it does not have."""
     candidates = [target]
     if not target.implementation_of(operation):
-        candidates = list(
-            filter(None, map(registry.provider, default_order(operation, target.platform, policy)))
-        )
+        candidates = list(filter(None, map(registry.provider, default_order(operation, target.platform, policy))))
     refusals: dict[str, tuple[Reason, ...]] = {}
     for provider in candidates:
         if implementation := provider.implementation_of(operation):
-            if not (
-                reasons := _objections(provider.name, implementation, operation, target.platform, policy)
-            ):
-                return Selection(
-                    _accept(provider.name, implementation, operation, target.platform, refusals), refusals
-                )
+            if not (reasons := _objections(provider.name, implementation, operation, target.platform, policy)):
+                return Selection(_accept(provider.name, implementation, operation, target.platform, refusals), refusals)
             refusals[provider.name] = reasons
     return Selection(None, refusals)
 
@@ -91,9 +85,7 @@ def _objections(
         problem = f"a rule raised {type(error).__name__}: {error}"
         report_once(name, problem)
         return (Reason("unavailable", problem, f"report this to the authors of {name}"),)
-    return (
-        tuple(reason for reason in reasons if reason.code != "nan-leak") if policy.finite_cache else reasons
-    )
+    return tuple(reason for reason in reasons if reason.code != "nan-leak") if policy.finite_cache else reasons
 
 
 def _accept(
@@ -119,8 +111,7 @@ def no_provider(call: Call, refusals: Refusals, has_legacy: bool) -> NoProviderE
     """The error for a call that every provider refused and that may not fall back."""
     name = call.operator.rpartition(".")[2]
     lines = [
-        f"no canonical provider accepts this {name} call"
-        + (", and legacy fallback is off." if has_legacy else "."),
+        f"no canonical provider accepts this {name} call" + (", and legacy fallback is off." if has_legacy else "."),
         *(f"  {line}" for line in call.layout()),
         *refusal_lines(refusals),
         "Change these inputs, or allow " + ("legacy fallback." if has_legacy else "another provider."),

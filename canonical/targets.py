@@ -25,9 +25,7 @@ def _attention(op: Attention, platform: Platform) -> Iterator[Reason]:
                 "keep the index tensors contiguous",
             )
     if not op.batch or not op.query_tokens:
-        yield Reason(
-            "empty-batch", "the batch is empty; needs a sequence", "skip the call for an empty batch"
-        )
+        yield Reason("empty-batch", "the batch is empty; needs a sequence", "skip the call for an empty batch")
     if op.cu_q is not None:
         yield from _multiple_of_8(op, platform)
         if op.softcap:

@@ -117,9 +117,7 @@ def describe_call(name: str, parameters: Sequence[Parameter], args: Arguments) -
             value = describe(parameter.name, position, value)
             first = first or value
             if value.device != first.device and "any-device" not in parameter.marks:
-                raise InvalidCallError(
-                    f"{value.name} is on {value.device}; needs {first.name}'s {first.device}"
-                )
+                raise InvalidCallError(f"{value.name} is on {value.device}; needs {first.name}'s {first.device}")
         values.append(value)
     platform = platform_of(first.device if first else "cpu")
     return Call(name, tuple(parameter.name for parameter in parameters), tuple(values), platform)

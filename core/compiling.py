@@ -31,9 +31,7 @@ def _define(name: str, parameters: Sequence[Parameter], kernel: Callable[..., No
         written = "written" in parameter.marks and (appends or "appended-to" not in parameter.marks)
         alias = f"(a{position}!)" if written else ""
         # Positional names: the compiler's passes give a meaning of their own to some, such as "out".
-        declarations.append(
-            f"{_TYPES[parameter.kind]}{alias}{'?' if parameter.optional else ''} arg{position}"
-        )
+        declarations.append(f"{_TYPES[parameter.kind]}{alias}{'?' if parameter.optional else ''} arg{position}")
     _LIBRARY.define(f"{name}({', '.join(declarations)}, str site) -> ()")
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, fake_kernel, "Meta")
@@ -43,9 +41,7 @@ def _define(name: str, parameters: Sequence[Parameter], kernel: Callable[..., No
 class CompiledOperator:
     """Registers `run(args, site)` as a torch operator that takes the arguments and then the call site."""
 
-    def __init__(
-        self, name: str, parameters: Sequence[Parameter], run: Callable[[Arguments, str], None]
-    ) -> None:
+    def __init__(self, name: str, parameters: Sequence[Parameter], run: Callable[[Arguments, str], None]) -> None:
         def kernel(*args: Any) -> None:
             run(args[:-1], args[-1])
 

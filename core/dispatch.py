@@ -146,9 +146,7 @@ class Dispatcher(ABC):
         return plan, args, addresses
 
     def _plan(self, call: Call, operation: Operation, policy: Policy) -> Plan:
-        decision, prepare = self.choose(
-            call, operation, policy, self._struck.get(call, {}) if self._struck else {}
-        )
+        decision, prepare = self.choose(call, operation, policy, self._struck.get(call, {}) if self._struck else {})
         if policy.explaining:
             raise Explained(decision)
         try:

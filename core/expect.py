@@ -67,9 +67,7 @@ class Sizes:
             return
         names = axes.split()
         if len(names) != len(spec.shape):
-            raise InvalidCallError(
-                f"{spec.name} has shape {spec.shape}; needs {len(names)}-D ({', '.join(names)})"
-            )
+            raise InvalidCallError(f"{spec.name} has shape {spec.shape}; needs {len(names)}-D ({', '.join(names)})")
         for name, size in zip(names, spec.shape, strict=True):
             axis, extra = (name[:-2], 1) if name.endswith("+1") else (name, 0)
             if axis.isdigit():

@@ -29,9 +29,7 @@ def key_function(parameters: Sequence[Parameter]) -> KeyFunction:
             unusual.append(f"{given}not isinstance({value}, Tensor)")
             watched.append(f"{given}{value}.requires_grad")
             address = f"{given}{value}.data_ptr()"
-            field = (
-                f"{value}.shape, {value}.stride(), {value}.dtype, {value}.device, p{position} % {ALIGNMENT}"
-            )
+            field = f"{value}.shape, {value}.stride(), {value}.dtype, {value}.device, p{position} % {ALIGNMENT}"
         elif "live" in parameter.marks:
             field = f"type({value})"
         elif parameter.kind == "ints":

@@ -22,9 +22,7 @@ def architecture(platform: Platform) -> str:
 
 def dumps(orders: Mapping[str, Mapping[str, Sequence[str]]]) -> str:
     """The text of a file holding `orders[architecture][kind]`."""
-    return (
-        json.dumps({"format": FORMAT, "version": VERSION, "orders": orders}, indent=2, sort_keys=True) + "\n"
-    )
+    return json.dumps({"format": FORMAT, "version": VERSION, "orders": orders}, indent=2, sort_keys=True) + "\n"
 
 
 def load(path: str | os.PathLike[str]) -> Orders:
@@ -33,9 +31,7 @@ def load(path: str | os.PathLike[str]) -> Orders:
     try:
         data = json.loads(Path(path).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(
-            f"{problem} cannot be read ({error}); needs a file from `infinishim bench`"
-        ) from None
+        raise ValueError(f"{problem} cannot be read ({error}); needs a file from `infinishim bench`") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f"{problem} is not a tuning file; needs one from `infinishim bench --save`")
     if data.get("version") != VERSION:

@@ -43,8 +43,6 @@ def paged_attention_prefill_infinilm(
     _PREFILL.call((q, k_cache, v_cache, block_tables, seq_lens, cum_seq_lens_q, alibi_slopes, scale, out))
 
 
-def paged_caching_infinilm(
-    k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor
-) -> None:
+def paged_caching_infinilm(k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     """Copy row t of k and v, (tokens, kv_heads, size), to slot `slot_mapping[t]`, unless that is negative."""
     _CACHING.call((k, v, slot_mapping, k_cache, v_cache))

@@ -38,9 +38,7 @@ def _deprecated(stem: str, replacement: str | None, routes: str = "always", trap
     return Entry(OPS, f"{stem}_infinilm", "deprecated", replacement, routes, traps)
 
 
-def _entry_point(
-    qualified: str, cpp_class: str, replacement: str | None, routes: str, traps: str = ""
-) -> Entry:
+def _entry_point(qualified: str, cpp_class: str, replacement: str | None, routes: str, traps: str = "") -> Entry:
     module, _, name = qualified.rpartition(".")
     return Entry(module, name, "entry-point", replacement, routes, traps, cpp_class)
 

@@ -44,9 +44,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     difference = (actual - expected).abs().masked_fill(same, 0).amax(-1)
     size = expected.abs().nan_to_num(0, 0).amax(-1)
     # Terms can cancel to nearly nothing, the more easily the fewer values a row has.
-    floor = (
-        1.0 if expected.shape[-1] < _NARROW_ROW else max(0.05 * float(size[difference != 0].median()), 1e-5)
-    )
+    floor = 1.0 if expected.shape[-1] < _NARROW_ROW else max(0.05 * float(size[difference != 0].median()), 1e-5)
     return min(float((difference / size.clamp(min=floor)).nan_to_num(GROSS, GROSS).max()), GROSS)
 
 

@@ -30,9 +30,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
         InvalidCallError, NoProviderError: if the call itself would.
     """
     operator = getattr(fn, "_self_stand_in", fn)  # where `install` wrapped upstream's own function
-    if not str(getattr(operator, "__module__", "")).startswith(
-        ("infinishim.compat.", "infinishim.canonical.")
-    ):
+    if not str(getattr(operator, "__module__", "")).startswith(("infinishim.compat.", "infinishim.canonical.")):
         raise TypeError(f"fn is {fn!r}; needs an operator of infinishim.compat or infinishim.canonical")
     if target is not None:
         target_named(target)

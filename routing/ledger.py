@@ -91,9 +91,7 @@ class Ledger:
                 if key in tallies or len(tallies) < limit:
                     break
             if key not in tallies:
-                tallies[key] = Tally(
-                    next(self._numbers), Record(path, line, call, decision, mixed=sized is None)
-                )
+                tallies[key] = Tally(next(self._numbers), Record(path, line, call, decision, mixed=sized is None))
             return tallies[key]
 
     def tallies(self) -> list[Tally]:
@@ -161,9 +159,7 @@ class Ledger:
             while data:
                 data = data[os.write(self._file, data) :]
         except OSError as error:
-            message = (
-                f"infinishim cannot write its ledger in {self._folder} ({error}); counting in memory only"
-            )
+            message = f"infinishim cannot write its ledger in {self._folder} ({error}); counting in memory only"
             self._folder = None
             try:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -62,6 +62,4 @@ class Miniature:
 
 def duplicate(args: Sequence[Any], device: str | None = None) -> list[Any]:
     """A copy of a miniature's arguments, optionally on another device."""
-    return [
-        _laid_out_like(arg, arg.to(device or arg.device)) if isinstance(arg, Tensor) else arg for arg in args
-    ]
+    return [_laid_out_like(arg, arg.to(device or arg.device)) if isinstance(arg, Tensor) else arg for arg in args]

@@ -36,9 +36,7 @@ _SITES_PER_PLAN = 256
 _NO_REPLACEMENT = Reason(
     "no-replacement", "the operator has no canonical replacement; needs one", "keep this call on legacy"
 )
-_NO_PROVIDERS = Reason(
-    "policy", "the policy names no provider; needs at least one", "set `providers`, or unset it"
-)
+_NO_PROVIDERS = Reason("policy", "the policy names no provider; needs at least one", "set `providers`, or unset it")
 _SLOWER = Reason(
     "last-resort",
     "plain torch is slower on this device than upstream's own kernel; needs a provider for the device",
@@ -92,9 +90,7 @@ class Route(Dispatcher):
         else:
             choice, refusals = None, {"canonical": tuple(canonical)}
         if policy.target is not None:
-            return choice or Choice(
-                Decision("legacy", None, refusals), lambda: operation.prepare_torch(call.platform)
-            )
+            return choice or Choice(Decision("legacy", None, refusals), lambda: operation.prepare_torch(call.platform))
         may_fall_back = has_legacy and policy.fallback
         upstream = self.upstream if may_fall_back and self.upstream and self.upstream.accepts(call) else None
         if choice and upstream and _is_last_resort(choice.decision, call, policy):
@@ -196,6 +192,4 @@ class Route(Dispatcher):
 
 def _is_last_resort(decision: Decision, call: Call, policy: Policy) -> bool:
     unnamed = LAST_RESORT not in (policy.providers or ())
-    return (
-        decision.provider == LAST_RESORT and unnamed and call.platform.is_accelerator and bool(decision.costs)
-    )
+    return decision.provider == LAST_RESORT and unnamed and call.platform.is_accelerator and bool(decision.costs)

@@ -39,9 +39,7 @@ def independent_path(
     return None if on_torch else operation.prepare_torch(call.platform)
 
 
-def run_shadowed(
-    operator: Dispatcher, upstream: "Upstream | None", plan: Plan, args: Arguments, tally: Tally
-) -> None:
+def run_shadowed(operator: Dispatcher, upstream: "Upstream | None", plan: Plan, args: Arguments, tally: Tally) -> None:
     """Run the plan, and verify it if this is the first call of its site and layout or the draw picks it."""
     platform = plan.call.platform
     due = not tally.tried or _draws.random() < plan.policy.verify

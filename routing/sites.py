@@ -52,9 +52,7 @@ def warn_at(site: Site, entry: Entry, decision: Decision) -> None:
         codes = frozenset(reason.code for reason in decision.reasons)
         why = " ".join(f"{reason}." for reason in decision.reasons)
         remedy = "; ".join(dict.fromkeys(reason.remedy for reason in decision.reasons if reason.remedy))
-        message = f"{entry.name} ran on the legacy implementation: {why}" + (
-            f" Remedy: {remedy}." if remedy else ""
-        )
+        message = f"{entry.name} ran on the legacy implementation: {why}" + (f" Remedy: {remedy}." if remedy else "")
         _once(site, (entry.qualified, codes), LegacyFallbackWarning, message)
 
 

@@ -18,6 +18,4 @@ def on_stream(handle: int | None, device: str) -> contextlib.AbstractContextMana
     backend = getattr(torch, kind)
     if getattr(backend.current_stream(device), f"{kind}_stream") == handle:
         return contextlib.nullcontext()
-    return backend.stream(
-        backend.ExternalStream(handle, device) if handle else backend.default_stream(device)
-    )
+    return backend.stream(backend.ExternalStream(handle, device) if handle else backend.default_stream(device))

@@ -6,12 +6,8 @@ import traceback
 import torch
 from torch._guards import TracingContext
 
-_FOLDERS = (
-    os.path.realpath(os.path.join(os.path.dirname(__file__), "..", name)) for name in ("compat", "routing")
-)
-_NOT_THE_CALLER = tuple(
-    folder + os.sep for folder in (*_FOLDERS, os.path.realpath(os.path.dirname(torch.__file__)))
-)
+_FOLDERS = (os.path.realpath(os.path.join(os.path.dirname(__file__), "..", name)) for name in ("compat", "routing"))
+_NOT_THE_CALLER = tuple(folder + os.sep for folder in (*_FOLDERS, os.path.realpath(os.path.dirname(torch.__file__))))
 
 
 @torch.compiler.assume_constant_result

@@ -64,9 +64,7 @@ def flash_attn_with_kvcache(
     if block_table is not None:
         expect(cache_batch_idx is None, "cache_batch_idx", "given with block_table", "one or the other")
     elif cache_batch_idx is None and sizes["rows"] < sizes["batch"]:
-        raise InvalidCallError(
-            f"k_cache has {sizes['rows']} rows; needs one for each of {sizes['batch']} sequences"
-        )
+        raise InvalidCallError(f"k_cache has {sizes['rows']} rows; needs one for each of {sizes['batch']} sequences")
 
     expect_together(k=k, v=v)
     expect_together(rotary_cos=rotary_cos, rotary_sin=rotary_sin)
@@ -80,9 +78,7 @@ def flash_attn_with_kvcache(
         sizes.match(rotary_cos, "angles pairs")
         sizes.match(rotary_sin, "angles pairs")
         fits = sizes["angles"] and 0 < 2 * sizes["pairs"] <= sizes["head_dim"]
-        expect(
-            fits, "the shape of rotary_cos", rotary_cos.shape, f"rows of 1 to {sizes['head_dim'] // 2} angles"
-        )
+        expect(fits, "the shape of rotary_cos", rotary_cos.shape, f"rows of 1 to {sizes['head_dim'] // 2} angles")
     expect(num_splits >= 0, "num_splits", num_splits, "at least 0")
 
     left, right = _window(causal, window_size)

@@ -39,9 +39,7 @@ def _load() -> str:
     importlib.import_module("flash_attn_2_cuda")
     version = tuple(map(int, re.findall(r"\d+", package.__version__)[:3]))
     if version[:2] != (2, 8):
-        raise ImportError(
-            f"flash-attn is {package.__version__}; needs 2.8, whose extension's arguments we know"
-        )
+        raise ImportError(f"flash-attn is {package.__version__}; needs 2.8, whose extension's arguments we know")
     _after_2_8_3 = version > (2, 8, 3)
     return f"flash-attn {package.__version__}"
 
@@ -50,9 +48,7 @@ def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.leftpad is not None and op.table is not None:
         yield unsupported(f"{op.leftpad.name} with a paged cache")
     if op.alibi is not None and not op.alibi.last_is_dense:
-        yield Reason(
-            "last-stride", f"{op.alibi.name} is strided; needs last stride 1", "keep the slopes contiguous"
-        )
+        yield Reason("last-stride", f"{op.alibi.name} is strided; needs last stride 1", "keep the slopes contiguous")
     if op.alibi is not None and op.lse is not None and op.causal:
         yield unsupported("the log-sum-exp of causal ALiBi scores, which this provider shifts by a constant")
     if op.scale <= 0:
@@ -143,9 +139,7 @@ def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
     # It takes this bound for "no window", so it must pass every distance from a query to a key.
     max_k = max(op.max_k or op.capacity, max_q)
     # A paged call with per-sequence lengths still needs key offsets, but never uses their values.
-    tensors = viewer(
-        op.q, op.k, op.v, op.out, op.cu_q, op.cu_k or op.cu_q, op.kv_lens, None, op.table, op.alibi
-    )
+    tensors = viewer(op.q, op.k, op.v, op.out, op.cu_q, op.cu_k or op.cu_q, op.kv_lens, None, op.table, op.alibi)
     options = (
         max_q,
         max_k,

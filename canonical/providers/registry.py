@@ -32,9 +32,7 @@ class Status(NamedTuple):
 
 @functools.cache
 def _plugins() -> dict[str, EntryPoint]:
-    return {
-        point.name: point for point in entry_points(group=ENTRY_POINT_GROUP) if point.name not in BUILT_IN
-    }
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP) if point.name not in BUILT_IN}
 
 
 def plugin_names() -> tuple[str, ...]:

@@ -14,14 +14,10 @@ def runs_on(vendor: str, capability: tuple[int, int] = (0, 0)) -> Rule:
 
     def rule(op: Any, platform: Platform) -> Iterator[Reason]:
         if platform.vendor != vendor:
-            yield Reason(
-                "device", f"the device is {platform.vendor}; needs {vendor}", f"run on {vendor} hardware"
-            )
+            yield Reason("device", f"the device is {platform.vendor}; needs {vendor}", f"run on {vendor} hardware")
         elif platform.capability < capability:
             seen, needed = ("{}.{}".format(*version) for version in (platform.capability, capability))
-            yield Reason(
-                "device", f"compute capability is {seen}; needs {needed} or later", "use a newer GPU"
-            )
+            yield Reason("device", f"compute capability is {seen}; needs {needed} or later", "use a newer GPU")
 
     return rule
 
@@ -53,9 +49,7 @@ def head_dim_multiple(multiple: int) -> Rule:
 
 def half_precision(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.q.dtype not in ("float16", "bfloat16"):
-        yield Reason(
-            "dtype", f"{op.q.name} is {op.q.dtype}; needs float16 or bfloat16", "run in float16 or bfloat16"
-        )
+        yield Reason("dtype", f"{op.q.name} is {op.q.dtype}; needs float16 or bfloat16", "run in float16 or bfloat16")
 
 
 def aligned(op: Attention, platform: Platform) -> Iterator[Reason]:

@@ -42,9 +42,7 @@ def _check_lengths(op: Attention, args: Arguments) -> None:
             beside = f" beside {appended(op)} new keys" if appended(op) else ""
             raise _wrong(sequence, what, length, f"0 to {room}, which is what {holder} holds{beside}")
         if op.cos is not None and length + max(appended(op), op.q.shape[1]) > op.cos.shape[0]:
-            raise _wrong(
-                sequence, what, length, f"its new tokens within the {op.cos.shape[0]} rows of {op.cos.name}"
-            )
+            raise _wrong(sequence, what, length, f"its new tokens within the {op.cos.shape[0]} rows of {op.cos.name}")
 
 
 def _check_pages(op: Attention, table: TensorSpec, args: Arguments) -> None:

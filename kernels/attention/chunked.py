@@ -88,9 +88,7 @@ class _Run:
         if hidden is None:
             return scaled_dot_product_attention(q[None], k[None], v[None], scale=self.op.scale)
         q = q.view(1, self.op.heads, len(own), -1)
-        return scaled_dot_product_attention(
-            q, k[None], v[None], ~hidden, scale=self.op.scale, enable_gqa=True
-        )
+        return scaled_dot_product_attention(q, k[None], v[None], ~hidden, scale=self.op.scale, enable_gqa=True)
 
     def _online(
         self, q: Tensor, own: range, tiles: Iterator[tuple[range, Tensor, Tensor]], slopes: Tensor | None

@@ -14,9 +14,7 @@ from .operation import Attention
 _SCORES_AT_ONCE = 2**24
 
 
-def _attend(
-    op: Attention, q: Tensor, own: Tensor, k: Tensor, v: Tensor, slopes: Tensor
-) -> tuple[Tensor, Tensor]:
+def _attend(op: Attention, q: Tensor, own: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
     """Queries (n, H, D) at positions `own` over keys (Lk, Hk, D): out (n, H, Dv) and lse (H, n)."""
     scores = torch.einsum("ikgd,jkd->kgij", q.unflatten(1, (op.kv_heads, -1)), k).flatten(0, 1) * op.scale
     if op.softcap:

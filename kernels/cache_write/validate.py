@@ -15,7 +15,5 @@ def cache_write(
     expect_writable(k_cache, v_cache)
     tokens = slots.shape[0]
     if tokens > k.shape[0]:
-        raise InvalidCallError(
-            f"{slots.name} has {tokens} slots; needs at most the {k.shape[0]} rows of {k.name}"
-        )
+        raise InvalidCallError(f"{slots.name} has {tokens} slots; needs at most the {k.shape[0]} rows of {k.name}")
     return CacheWrite(k.head(tokens), v.head(tokens), slots, k_cache, v_cache)

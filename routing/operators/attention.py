@@ -23,9 +23,7 @@ FLASH_ATTN_VARLEN_FUNC = Route(
 )
 RESHAPE_AND_CACHE_FLASH = Route("infini.ops.reshape_and_cache_flash", canonical.reshape_and_cache_flash)
 
-CORE_PAGED_ATTENTION = Route(
-    "infinicore.paged_attention", legacy.paged_attention, renamed={"seq_lens": "cache_lens"}
-)
+CORE_PAGED_ATTENTION = Route("infinicore.paged_attention", legacy.paged_attention, renamed={"seq_lens": "cache_lens"})
 CORE_PAGED_ATTENTION_PREFILL = Route(
     "infinicore.paged_attention_prefill",
     legacy.paged_attention_prefill,
