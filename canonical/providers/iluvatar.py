@@ -1,0 +1,17 @@
+"""Iluvatar's CoreX devices, on the shared Triton kernels. `kernels/profiles.py` has their launch limits."""
+
+from ...core.platform import Platform
+from .native import load_triton, triton_implementations
+from .provider import Provider
+from .rules import runs_on
+
+# Capability is that of an MR-V100. The sizes are modest guesses: a real device reports its own.
+_PLATFORM = Platform("iluvatar", "cuda", (7, 1), multiprocessors=16, shared_memory=48 * 1024, triton=True)
+
+PROVIDER = Provider(
+    "iluvatar",
+    "infinishim's Triton kernels, within CoreX's launch limits",
+    triton_implementations(runs_on("iluvatar")),
+    _PLATFORM,
+    load_triton,
+)
