@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from ...core.errors import ProviderRefusedError
 from ...core.platform import H100, Platform
 from ...core.reasons import Reason
 from ...core.views import Arguments, Runner, viewer
 from ...kernels.attention import Attention
 from ..limits import attention_limits
+from .builds import refusing_if_compiled_out
+from .key_counts import key_counts, key_counts_cost
 from .provider import Implementation, Provider
 from .rules import (
     aligned,
@@ -77,23 +76,10 @@ def _rotary_tables(op: Attention, platform: Platform) -> Iterator[Reason]:
 
 
 def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
-    if op.cu_q is None and _needs_lengths(op):
-        yield Reason("copy", "fills a vector with the one cache length")
+    if op.cu_q is None:
+        yield from key_counts_cost(op, platform)
     if _after_2_8_3 and op.cu_q is None and op.table is not None:
         yield Reason("host-sync", "reads the longest length on the host")
-
-
-def _needs_lengths(op: Attention) -> bool:
-    return op.kv_lens is None and (op.kv_len != op.capacity or op.k_new is not None)
-
-
-def _call(function: Any, *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except RuntimeError as error:
-        if "build does not support" in str(error):  # said before any launch
-            raise ProviderRefusedError(str(error).splitlines()[0]) from error
-        raise
 
 
 def _prepare_kvcache(op: Attention, fwd_kvcache: Any) -> Runner:
@@ -107,10 +93,8 @@ def _prepare_kvcache(op: Attention, fwd_kvcache: Any) -> Runner:
             (op.batch, op.group, op.kv_heads, op.head_dim),
             (batch_stride, head_stride, op.group * head_stride, 1),
         )
-    tensors = viewer(
-        op.q, op.k, op.v, op.k_new, op.v_new, op.kv_lens, op.cos, op.sin, op.batch_idx, op.leftpad, op.table,
-        op.alibi, out,
-    )  # fmt: skip
+    data, counts = viewer(op.q, op.k, op.v, op.k_new, op.v_new), key_counts(op)
+    rest = viewer(op.cos, op.sin, op.batch_idx, op.leftpad, op.table, op.alibi, out)
     options = (
         op.scale,
         op.causal,
@@ -120,24 +104,26 @@ def _prepare_kvcache(op: Attention, fwd_kvcache: Any) -> Runner:
         op.interleaved,
         min(op.num_splits, _MAX_SPLITS),
     )
-    needs_lengths = _needs_lengths(op)
 
     def run(args: Arguments) -> None:
-        inputs = tensors(args)
-        if needs_lengths:
-            inputs[5] = torch.full((op.batch,), op.kv_len, dtype=torch.int32, device=op.q.device)
-        _, lse = _call(fwd_kvcache, *inputs, *options)
+        _, lse = fwd_kvcache(*data(args), counts(args), *rest(args), *options)
         if op.lse is not None:
             args[op.lse.position].copy_(lse)
 
     return run
 
 
-def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
-    # With a bound of 1 the extension assumes one query per sequence, and may leave `out` unwritten.
-    max_q = max(2, min(op.max_q or op.query_tokens, op.query_tokens))
+def varlen_bounds(op: Attention) -> tuple[int, int]:
+    """`max_seqlen_q` and `max_seqlen_k`, loosened past two traps."""
+    queries = op.q.shape[1] if op.cu_q is None else min(op.max_q or op.query_tokens, op.query_tokens)
+    # With a bound of 1 the kernel assumes one query per sequence, and may leave `out` unwritten.
+    max_q = max(2, queries)
     # It takes this bound for "no window", so it must pass every distance from a query to a key.
-    max_k = max(op.max_k or op.capacity, max_q)
+    return max_q, max(op.max_k or op.capacity, max_q)
+
+
+def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
+    max_q, max_k = varlen_bounds(op)
     # A paged call with per-sequence lengths still needs key offsets, but never uses their values.
     tensors = viewer(op.q, op.k, op.v, op.out, op.cu_q, op.cu_k or op.cu_q, op.kv_lens, None, op.table, op.alibi)
     options = (
@@ -156,7 +142,7 @@ def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
     splits = (0,) if _after_2_8_3 else ()
 
     def run(args: Arguments) -> None:
-        lse = _call(varlen_fwd, *tensors(args), *options, *splits)[1]
+        lse = varlen_fwd(*tensors(args), *options, *splits)[1]
         if op.lse is not None:
             args[op.lse.position].copy_(lse)
 
@@ -166,25 +152,23 @@ def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
 def _prepare(op: Attention, platform: Platform) -> Runner:
     extension = importlib.import_module("flash_attn_2_cuda")
     if op.cu_q is None:
-        return _prepare_kvcache(op, extension.fwd_kvcache)
-    return _prepare_varlen(op, extension.varlen_fwd)
+        return _prepare_kvcache(op, refusing_if_compiled_out(extension.fwd_kvcache))
+    return _prepare_varlen(op, refusing_if_compiled_out(extension.varlen_fwd))
 
 
-_RULES = (
+KERNEL_RULES = (
     runs_on("nvidia", (8, 0)),
     half_precision,
     block_size_multiple(256),
     attention_limits,
     head_dim_multiple(8),
     aligned,
-    _features,
-    _rotary_tables,
 )
 
 PROVIDER = Provider(
     "fa2",
     "FlashAttention 2.8",
-    {Attention: Implementation(_prepare, _RULES, (_costs, lse_copy))},
+    {Attention: Implementation(_prepare, (*KERNEL_RULES, _features, _rotary_tables), (_costs, lse_copy))},
     H100,
     _load,
     verified="H100",

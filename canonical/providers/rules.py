@@ -71,3 +71,21 @@ def unsupported(feature: str, code: str = "feature") -> Reason:
 def lse_copy(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.lse is not None:
         yield Reason("copy", f"copies the log-sum-exp into {op.lse.name}")
+
+
+def plain_options(op: Attention, platform: Platform) -> Iterator[Reason]:
+    """For providers that are given only lengths, a table, a scale, a window and a soft cap."""
+    if op.alibi is not None:
+        yield unsupported("ALiBi slopes", "alibi")
+    for spec in filter(None, (op.k_new, op.batch_idx, op.leftpad, op.lse)):
+        yield unsupported(spec.name)
+    if op.scale <= 0:
+        yield unsupported("a scale that is not positive")
+
+
+def nan_leak(cause: str) -> Reason:
+    return Reason(
+        "nan-leak",
+        f"{cause}, so a NaN in an unused slot can reach the output; needs finite_cache=True",
+        "zero the cache when allocating it, and set finite_cache=True",
+    )
