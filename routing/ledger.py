@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from ..core.specs import TensorSpec
 from .records import Record, figures_line, header_line, record_line
 
 VARIABLE = "INFINISHIM_LEDGER"
+_RUN_VARIABLE = "_INFINISHIM_RUN"
 
 SIZED_LAYOUTS = 48
 """A site's first records tell sizes apart, to the next power of two."""
@@ -77,6 +79,8 @@ class Ledger:
         self._numbers = itertools.count()
         self._folder = os.path.abspath(folder) if (folder := os.environ.get(VARIABLE)) else None
         self._file: int | None = None
+        self.path: str | None = None
+        """This process's file, once it has written one."""
 
     def tally(self, path: str, line: int, call: Call, decision: Decision) -> Tally:
         """The tally that such a call from such a site counts on."""
@@ -116,6 +120,12 @@ class Ledger:
     def flush(self) -> None:
         for tally in self.tallies():
             self.checkpoint(tally)
+
+    def record_into(self, folder: str | os.PathLike[str]) -> str:
+        """As `recording`, until exit. Returns how the names of this run's files begin, its children's included."""
+        self._switch(os.path.abspath(folder), os.path.abspath(folder))
+        os.environ[_RUN_VARIABLE] = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        return os.environ[_RUN_VARIABLE]
 
     @contextlib.contextmanager
     def recording(self, folder: str | os.PathLike[str]) -> Iterator[None]:
@@ -172,8 +182,9 @@ class Ledger:
         folder = str(self._folder)
         os.makedirs(folder, exist_ok=True)
         Finalize(None, self.flush, exitpriority=0)  # multiprocessing's forked workers skip `atexit`
-        name = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(4).hex()}.jsonl"
-        return os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        parts = os.environ.get(_RUN_VARIABLE), socket.gethostname(), str(os.getpid()), os.urandom(3).hex()
+        self.path = os.path.join(folder, "-".join(filter(None, parts)) + ".jsonl")
+        return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
 LEDGER = Ledger()
