@@ -19,6 +19,8 @@ class Pool(NamedTuple):
     """An index `i` names slice `i // per_slice`: the page size, for token slots."""
     followed: Callable[[Arguments], Any] | None = None
     """Gives a mask of the entries of `indices[0]` that the call follows, if it does not follow them all."""
+    leading: int = 0
+    """The call also touches this many slices from the start, which no index names."""
 
 
 class Operation(ABC):

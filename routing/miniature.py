@@ -37,6 +37,7 @@ class Miniature:
             if pool.followed is not None:
                 followed[0] &= pool.followed(args).to(indices[0].device)
             used = torch.cat([index[mask] for index, mask in zip(indices, followed, strict=True)])
+            used = torch.cat([used, torch.arange(pool.leading, device=used.device) * pool.per_slice])
             # An empty pool is a case of its own, so a call that touches nothing still gets a slice.
             slices = (used // pool.per_slice).unique() if len(used) else used.new_zeros(min(limit, 1))
             self._slices.update((spec.position, slices) for spec in pool.tensors)
