@@ -1,0 +1,18 @@
+"""The gates in plain torch."""
+
+import torch
+
+from ...core.views import Arguments, Runner, viewer
+from .operation import Gating
+
+
+def prepare(op: Gating) -> Runner:
+    tensors = viewer(*op.tensors)
+
+    def run(args: Arguments) -> None:
+        a_log, a, b, dt_bias, g, beta = tensors(args)
+        softplus = torch.nn.functional.softplus(a.float() + dt_bias, op.sharpness, op.threshold)
+        torch.mul(softplus, -a_log.float().exp(), out=g)
+        torch.sigmoid(b.float(), out=beta)
+
+    return run
