@@ -1,0 +1,25 @@
+"""Huawei Ascend, through CANN's fused inference attention. Tested on a simulator only."""
+
+import importlib
+
+from ....core.platform import Platform
+from ....kernels.attention import Attention
+from ..provider import Implementation, Provider
+from .launch import prepare
+from .rules import COSTS, RULES
+
+
+def _load() -> str:
+    package = importlib.import_module("torch_npu")
+    if not hasattr(getattr(package, "npu_fused_infer_attention_score", None), "out"):
+        raise ImportError(f"torch-npu {package.__version__} has no npu_fused_infer_attention_score.out")
+    return f"torch-npu {package.__version__}"
+
+
+PROVIDER = Provider(
+    "ascend",
+    "CANN's fused inference attention",
+    {Attention: Implementation(prepare, RULES, COSTS)},
+    Platform("ascend", "npu"),
+    _load,
+)

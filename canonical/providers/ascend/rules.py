@@ -1,0 +1,110 @@
+"""What CANN takes, as far as metadata can tell, and what a call costs."""
+
+from collections.abc import Iterator
+
+from ....core.platform import Platform
+from ....core.reasons import Reason
+from ....kernels.attention import Attention
+from ...limits import attention_limits
+from ..rules import (
+    aligned,
+    block_size_multiple,
+    half_precision,
+    head_dim_multiple,
+    lse_copy,
+    runs_on,
+    unsupported,
+)
+
+_multiple_of_16 = head_dim_multiple(16)
+
+
+def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
+    # CANN has a band mode, but ignores it when decoding and does not say whether a query counts towards it.
+    windowed = op.window_left >= 0 or (op.window_right > 0 and not op.is_decode)
+    for used, feature in (
+        (op.alibi, "ALiBi slopes"),
+        (op.softcap, "softcap"),
+        (windowed, "a sliding window"),
+        (op.k_new, "new keys to append"),
+        (op.leftpad, "left padding"),
+        (op.table is None and op.cu_q is None, "a cache that is not paged"),
+    ):
+        if used:
+            yield unsupported(feature)
+
+
+def _heads(op: Attention, platform: Platform) -> Iterator[Reason]:
+    for what, seen, most in (
+        ("the number of query heads", op.heads, 256),
+        ("the number of query heads per KV head", op.group, 64),
+        ("KV heads times head size", op.kv_heads * op.head_dim if op.table else 0, 65535),
+    ):
+        if seen > most:
+            yield Reason("head-count", f"{what} is {seen}; needs at most {most}", "shard the heads over more devices")
+
+
+def _head_size(op: Attention, platform: Platform) -> Iterator[Reason]:
+    if op.is_decode:
+        yield from _multiple_of_16(op, platform)
+    elif op.head_dim not in (64, 128) and not (op.head_dim == 192 and op.group == 1 and op.table is None):
+        yield Reason(
+            "head-dim",
+            f"head size is {op.head_dim}; prefill needs 64 or 128, or 192 with neither pages nor grouped heads",
+            "pad the heads to 64 or 128",
+        )
+
+
+def _cache(op: Attention, platform: Platform) -> Iterator[Reason]:
+    if op.page_size is None:
+        return
+    most = 512 if op.is_decode else 1024
+    if op.page_size > most:
+        yield Reason(
+            "block-size",
+            f"block size is {op.page_size}; needs at most {most}",
+            "allocate the cache with block_size=128",
+        )
+    for cache in (op.k, op.v):
+        if not cache.is_contiguous:
+            yield Reason(
+                "cache-layout",
+                f"{cache.name} has strides {cache.strides} as (blocks, block_size, kv_heads, head_dim); needs "
+                "to be contiguous in that order, to be viewed as (blocks, block_size, kv_heads * head_dim)",
+                "allocate each cache token-major, and give head-major operators cache.transpose(1, 2)",
+            )
+    # Documented for decode. Nothing says that prefill's offsets are wider.
+    if op.k.numel >= 2**31:
+        yield Reason(
+            "pool-size",
+            f"{op.k.name} has {op.k.numel} elements; needs fewer than 2**31",
+            "give each layer a cache of its own, or allocate fewer blocks",
+        )
+
+
+def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
+    yield Reason("host-sync", "reads the lengths on the host, once")
+    if op.table is not None:
+        yield Reason("copy", f"copies the used part of {op.table.name}, to replace its padding")
+        yield Reason(
+            "copy",
+            "unless finite_cache=True, gathers each sequence's last page to look for NaN, and all the pages "
+            "of a sequence that has one there",
+        )
+    for spec in op.data:
+        if not spec.is_contiguous:
+            yield Reason("copy", f"{spec.name} is not contiguous, so it goes through a temporary")
+
+
+RULES = (
+    runs_on("ascend"),
+    half_precision,
+    attention_limits,
+    block_size_multiple(16),
+    aligned,
+    _features,
+    _heads,
+    _head_size,
+    _cache,
+)
+COSTS = (_costs, lse_copy)
