@@ -9,6 +9,7 @@ from ..core.call import Call, LiveValue
 from ..core.decision import Decision
 from ..core.dispatch import Explained
 from ..core.errors import InvalidCallError
+from ..core.operation import Operation
 from ..core.signature import Parameter
 from ..core.specs import TensorSpec
 from .operators import route_named
@@ -48,11 +49,16 @@ def _fits(parameter: Parameter, value: Any) -> bool:
     return parameter.optional if value is None else isinstance(value, _DESCRIBED_AS[parameter.kind])
 
 
-def replay(call: Call, target: str, *, finite_cache: bool = False) -> Decision:
-    """The decision for a recorded call on `target`. Raises `ValueError` for a call that this release rejects."""
+def operation_of(call: Call) -> Operation:
+    """What a recorded call asked for. Raises `ValueError` for a call that this release rejects."""
     route = route_named(call.operator)
     names = tuple(parameter.name for parameter in route.parameters)
     if call.names != names or not all(map(_fits, route.parameters, call.values)):
         raise InvalidCallError(f"the recorded arguments of {call.operator} do not fit its signature {names}")
+    return route.contract(*call.values)
+
+
+def replay(call: Call, target: str, *, finite_cache: bool = False) -> Decision:
+    """The decision for a recorded call on `target`. Raises as `operation_of` does."""
     settings = policy.Policy().but(target=target, finite_cache=finite_cache)
-    return route.choose(call, route.contract(*call.values), settings, {}).decision
+    return route_named(call.operator).choose(call, operation_of(call), settings, {}).decision

@@ -1,0 +1,1 @@
+"""What `infinishim bench` and the scripts in benchmarks/ share: workloads, their tensors, and timers."""
