@@ -1,0 +1,66 @@
+"""The description of a write to a dense cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ...core.operation import TritonOperation, do_nothing
+from ...core.platform import Platform
+from ...core.reasons import Reason
+from ...core.specs import TensorSpec
+from ...core.views import Arguments, Runner, viewer
+from ..index_range import prepare_range_check
+
+
+@dataclass
+class DenseWrite(TritonOperation):
+    """`cache[b, :, starts[b] + s] = source[b, :, s]`, exactly. Tokens that fall outside the cache are skipped.
+
+    k and v are (batch, heads, tokens, size), the caches are (batch, heads, capacity, size), and starts is
+    (batch,). All strides are free, and the values' size may differ from the keys'.
+    """
+
+    k: TensorSpec
+    v: TensorSpec
+    starts: TensorSpec
+    k_cache: TensorSpec
+    v_cache: TensorSpec
+
+    @property
+    def tokens(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def capacity(self) -> int:
+        return self.k_cache.shape[2]
+
+    def prepare_torch(self, platform: Platform) -> Runner:
+        tensors = viewer(self.k, self.v, self.starts, self.k_cache, self.v_cache)
+
+        def run(args: Arguments) -> None:
+            k, v, starts, k_cache, v_cache = tensors(args)
+            places = starts.long()[:, None] + torch.arange(self.tokens, device=k.device)
+            seq, token = ((places >= 0) & (places < self.capacity)).nonzero(as_tuple=True)
+            place = places[seq, token]
+            k_cache[seq, :, place] = k[seq, :, token]
+            v_cache[seq, :, place] = v[seq, :, token]
+
+        return run
+
+    def prepare_triton(self, platform: Platform) -> Runner:
+        from .kernel import prepare
+
+        return prepare(self, platform)
+
+    def prepare_trivial(self) -> Runner | None:
+        return None if self.k.numel or self.v.numel else do_nothing
+
+    def torch_costs(self, platform: Platform) -> Iterator[Reason]:
+        yield Reason("copy", "gathers the new tokens before it writes them")
+        if platform.is_accelerator:
+            yield Reason("host-sync", "counts the tokens that fit the cache on the host")
+
+    def prepare_check(self, thorough: bool) -> Runner:
+        meaning = f"so that {self.tokens} new tokens fit a cache of {self.capacity}"
+        return prepare_range_check(self.starts, self.capacity - self.tokens, meaning)

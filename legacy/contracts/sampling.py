@@ -1,0 +1,25 @@
+"""The legacy choice of tokens and of experts."""
+
+from ...core.expect import expect
+from ...core.signature import AnyDevice, Input, LiveFloat, LiveInt, Output
+from ...kernels.gating import top_experts
+from ...kernels.sampling import Sample, sample_at, sample_rows
+from ...kernels.torch_call import TorchCall
+
+
+def random_sample(
+    logits: Input, random_val: LiveFloat, topp: LiveFloat, topk: LiveInt, temperature: LiveFloat, out: Output
+) -> Sample:
+    return sample_at(logits, (random_val, topp, topk, temperature), out)
+
+
+def top_k_top_p_sample(
+    logits: Input, k: AnyDevice | None, p: AnyDevice | None, seed: LiveInt, offset: LiveInt, out: Output
+) -> Sample:
+    return sample_rows(logits, k, p, seed, offset, out)
+
+
+def topksoftmax(input: Input, topk: int, norm: bool, values: Output, indices: Output) -> TorchCall:
+    operation = top_experts(input, norm, values, indices)
+    expect(topk == values.shape[1], "topk", topk, f"the {values.shape[1]} columns of values")
+    return operation

@@ -1,0 +1,59 @@
+"""The choice of tokens and of experts."""
+
+from ...canonical.contracts import sampling as canonical
+from ...core.call import LiveValue
+from ...core.operation import Operation
+from ...core.reasons import Reason
+from ...core.specs import TensorSpec
+from ...legacy.contracts import sampling as legacy
+from ..route import Route
+
+
+def _to_sampling_from_logits(
+    logits: TensorSpec,
+    k: TensorSpec | None,
+    p: TensorSpec | None,
+    seed: LiveValue,
+    offset: LiveValue,
+    out: TensorSpec,
+) -> Operation | list[Reason]:
+    if k is None or p is None:
+        return [
+            Reason("missing-filter", f"{name} is None; needs a tensor", f"pass a {name} of {neutral}, which keeps all")
+            for name, spec, neutral in (("k", k, "the vocabulary size"), ("p", p, "1.0"))
+            if spec is None
+        ]
+    return canonical.top_k_top_p_sampling_from_logits(logits, k, p, None, "top_k_first", True, False, seed, offset, out)
+
+
+def _to_topk_softmax(
+    input: TensorSpec, topk: int, norm: bool, values: TensorSpec, indices: TensorSpec
+) -> Operation | list[Reason]:
+    reasons = [
+        Reason(
+            "not-contiguous",
+            f"{spec.name} has strides {spec.strides}; needs to be contiguous",
+            "pass contiguous tensors",
+        )
+        for spec in (input, values, indices)
+        if not spec.is_contiguous
+    ]
+    if input.dtype == "float64":
+        reasons.append(Reason("dtype", "input is float64; needs float16, bfloat16 or float32", "gate in float32"))
+    # The replacement's third output would go unread, so its operation is this one, which leaves it out.
+    return reasons or legacy.topksoftmax(input, topk, norm, values, indices)
+
+
+RANDOM_SAMPLE = Route("infini.ops.random_sample_infinilm", legacy.random_sample)
+TOP_K_TOP_P_SAMPLE = Route(
+    "infini.ops.top_k_top_p_sample_infinilm", legacy.top_k_top_p_sample, _to_sampling_from_logits
+)
+TOPKSOFTMAX = Route("infini.ops.topksoftmax_infinilm", legacy.topksoftmax, _to_topk_softmax)
+
+TOP_K_TOP_P_SAMPLING_FROM_LOGITS = Route(
+    "infini.ops.top_k_top_p_sampling_from_logits", canonical.top_k_top_p_sampling_from_logits
+)
+TOP_K_TOP_P_SAMPLER = Route("infini.ops.top_k_top_p_sampler", canonical.top_k_top_p_sampler)
+TOPK_SOFTMAX = Route("infini.ops.topk_softmax", canonical.topk_softmax, indices=(0, 16))
+
+CORE_RANDOM_SAMPLE = Route("infinicore.nn.functional.random_sample", legacy.random_sample)
