@@ -110,10 +110,11 @@ class Route(Dispatcher):
             return (_NO_PROVIDERS,)
         return self._to_canonical(*call.values) if self._to_canonical else operation
 
-    def call(self, args: Arguments, stream: int | None = None, index: int | None = None) -> None:
+    def call(self, args: Arguments, stream: int | None = None, index: int | None = None, depth: int = 2) -> None:
         """Run the operator for whoever called the stand-in that calls this.
 
-        `stream` and `index` are upstream's `stream` and `implementation_index`. This is the hot path.
+        `stream` and `index` are upstream's `stream` and `implementation_index`. `depth` is how many frames up
+        the caller is likely to be; a wrong guess only costs time. This is the hot path.
         """
         if index is not None and index not in self.indices:
             raise InvalidCallError(f"implementation_index is {index!r}; needs None or {either(self.indices)}")
@@ -122,7 +123,7 @@ class Route(Dispatcher):
             return
         plan, ready = self.resolve(args)
         try:
-            frame = _getframe(2)
+            frame = _getframe(depth)
         except ValueError:  # the stand-in is the first frame of its thread
             frame = _getframe(1)
         known = plan.sites.get((id(frame.f_code), frame.f_lasti))
