@@ -1,1 +1,108 @@
-"""Stands in for `infinicore`."""
+"""Stands in for `infinicore`: its attention, cache, rope, sampling and linear-attention entry points.
+
+They take torch tensors or `infinicore.Tensor`s without a copy, and return the kind that they were given.
+"""
+
+from . import nn, ops, utils
+from ._scope import out_of_scope
+from .context import (
+    get_stream,
+    is_graph_recording,
+    set_device,
+    start_graph_recording,
+    stop_graph_recording,
+    sync_device,
+    sync_stream,
+)
+from .device import device
+from .dtype import (
+    bfloat16,
+    bool,
+    cdouble,
+    cfloat,
+    chalf,
+    complex32,
+    complex64,
+    complex128,
+    double,
+    dtype,
+    float,
+    float8,
+    float16,
+    float32,
+    float64,
+    half,
+    int,
+    int8,
+    int16,
+    int32,
+    int64,
+    long,
+    short,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from .ops.kv_caching import kv_caching
+from .ops.mha_kvcache import mha_kvcache
+from .ops.mha_varlen import mha_varlen
+from .ops.paged_attention import paged_attention
+from .ops.paged_attention_prefill import paged_attention_prefill
+from .ops.paged_caching import paged_caching
+from .tensor import Tensor, empty, from_blob, from_torch, strided_empty, strided_from_blob, zeros
+
+__all__ = [
+    "Tensor",
+    "bfloat16",
+    "bool",
+    "cdouble",
+    "cfloat",
+    "chalf",
+    "complex32",
+    "complex64",
+    "complex128",
+    "device",
+    "double",
+    "dtype",
+    "empty",
+    "float",
+    "float8",
+    "float16",
+    "float32",
+    "float64",
+    "from_blob",
+    "from_torch",
+    "get_stream",
+    "half",
+    "int",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_graph_recording",
+    "kv_caching",
+    "long",
+    "mha_kvcache",
+    "mha_varlen",
+    "nn",
+    "ops",
+    "paged_attention",
+    "paged_attention_prefill",
+    "paged_caching",
+    "set_device",
+    "short",
+    "start_graph_recording",
+    "stop_graph_recording",
+    "strided_empty",
+    "strided_from_blob",
+    "sync_device",
+    "sync_stream",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "utils",
+    "zeros",
+]
+__getattr__ = out_of_scope("infinicore")
