@@ -161,6 +161,8 @@ class Attention(TritonOperation):
     def torch_costs(self, platform: Platform) -> Iterator[Reason]:
         if self.table is not None:
             yield Reason("copy", "gathers the pages in use, a chunk at a time")
+        else:
+            yield Reason("copy", "computes a tile at a time in temporaries")
         if platform.is_accelerator and self.indices:
             yield Reason("host-sync", "reads the lengths on the host")
 

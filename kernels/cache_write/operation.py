@@ -46,6 +46,7 @@ class CacheWrite(TritonOperation):
         return None if self.k.numel and self.k_cache.numel else do_nothing
 
     def torch_costs(self, platform: Platform) -> Iterator[Reason]:
+        yield Reason("copy", "splits the slots into pages and offsets, and copies the rows to keep if it skips any")
         if platform.is_accelerator:
             yield Reason("host-sync", "counts the slots to skip on the host")
 
