@@ -35,6 +35,11 @@ def _plugins() -> dict[str, EntryPoint]:
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP) if point.name not in BUILT_IN}
 
 
+def shadowed() -> list[tuple[str, str]]:
+    """The name and target of each entry point that is ignored because a built-in has its name."""
+    return [(point.name, point.value) for point in entry_points(group=ENTRY_POINT_GROUP) if point.name in BUILT_IN]
+
+
 def plugin_names() -> tuple[str, ...]:
     return tuple(sorted(_plugins()))
 
