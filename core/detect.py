@@ -1,8 +1,10 @@
 """Recognise the vendor behind a torch device."""
 
+import contextlib
 import functools
 import importlib.util
 import os
+from typing import Any
 
 import torch
 
@@ -14,7 +16,7 @@ _TRITON_VENDORS = ("nvidia", "iluvatar")
 
 def _cuda_vendor() -> str:
     """Whose hardware answers to "cuda". NVIDIA comes last, because the others imitate it."""
-    version = str(torch.__version__)
+    version = str(torch.__version__).lower()
     if hasattr(torch, "corex") or "corex" in version:
         return "iluvatar"
     if "metax" in version:
@@ -50,10 +52,41 @@ def platform_of(device: str) -> Platform:
     )
 
 
+def _backend(device_type: str) -> Any:
+    """torch's module for a kind of device, or None. Some vendors' packages add theirs only when imported."""
+    if device_type in _OWN_DEVICE_TYPE and not hasattr(torch, device_type):
+        with contextlib.suppress(ImportError, OSError, RuntimeError):
+            importlib.import_module(f"torch_{device_type}")
+    return getattr(torch, device_type, None)
+
+
 def default_device() -> str:
     """This machine's accelerator, or "cpu"."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None else f"{accelerator.type}:{torch.accelerator.current_device_index()}"
+    # Not `torch.accelerator`, which vendor builds of 2.7 cannot be trusted to fill in. "cuda" follows the
+    # vendors' own types, because their porting layers make `torch.cuda` answer for them.
+    for device_type in (*_OWN_DEVICE_TYPE, "cuda", "xpu", "mps"):
+        backend = _backend(device_type)
+        if backend is not None and backend.is_available():
+            return f"{device_type}:{backend.current_device() if hasattr(backend, 'current_device') else 0}"
+    return "cpu"
+
+
+def usable_device(device: str) -> str:
+    """A user's name for a device, as its tensors spell it. Raises `ValueError` if it is not here."""
+    _backend(device.partition(":")[0])
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except Exception as error:  # torch's choice of type depends on the backend
+        problem = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"device is {device!r}; needs one that torch can use here ({problem})") from None
+    return str(probe.device)
+
+
+def device_name(device: str) -> str:
+    """The product's name, or "" if the backend gives none."""
+    name_of = getattr(_backend(device.partition(":")[0]), "get_device_name", None)
+    return "" if name_of is None else str(name_of(device))
 
 
 def is_capturing(device_type: str) -> bool:

@@ -18,7 +18,7 @@ def _load() -> str:
 
 PROVIDER = Provider(
     "ascend",
-    "CANN's fused inference attention",
+    "CANN's fused inference attention; tested on a simulator",
     {Attention: Implementation(prepare, RULES, COSTS)},
     Platform("ascend", "npu"),
     _load,

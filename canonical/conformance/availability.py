@@ -1,0 +1,29 @@
+"""Whether a provider can run on a device at all."""
+
+from ...core import detect
+from ...core.describe import describe
+from ..providers import registry
+from ..providers.provider import apply_rules
+from .inputs import AttentionCase, CacheWriteCase
+
+
+def obstacles(name: str, device: str) -> list[str]:
+    """What keeps a known provider from running on `device`, whatever the call."""
+    provider, problem = registry.provider(name), registry.status(name).problem
+    problems = [problem] if problem else []
+    if provider is None:
+        return problems
+    platform = detect.platform_of(device)
+    # Rules state the device too, and want an operation to look at.
+    for case in (AttentionCase(""), CacheWriteCase("")):
+        inputs = case.build(page_size=256, seed=0)
+        op = inputs.operation({key: describe(key, at, t) for at, (key, t) in enumerate(inputs.tensors.items())})
+        if implementation := provider.implementation_of(op):
+            try:
+                reasons = apply_rules(implementation.rules, op, platform)
+            except Exception as error:
+                return [*problems, f"a rule raised {type(error).__name__}: {error}"]
+            return problems + [reason.message for reason in reasons if reason.code == "device"]
+    if provider.platform.vendor != platform.vendor:
+        problems.append(f"the device is {platform.vendor}; needs {provider.platform.vendor}")
+    return problems
