@@ -14,6 +14,7 @@ from .call import Call
 from .compiling import CompiledOperator
 from .decision import Decision, Refusals
 from .errors import InvalidCallError, ProviderRefusedError
+from .guards import guard_for
 from .keys import key_function
 from .operation import Operation
 from .plan import Plan, guarded, hazards_of, is_harmful, staged
@@ -24,6 +25,9 @@ from .views import Arguments, Runner
 
 PLAN_LIMIT = 2048
 """Plans kept per operator; the oldest makes room."""
+
+_GUARD_ATTEMPTS = 4
+"""A guard also fails when a thread's modes change, as on entering `inference_mode`, so it is worth rebuilding."""
 
 Contract = Callable[..., Operation]
 
@@ -80,6 +84,7 @@ class Dispatcher(ABC):
         self._forward_only = forward_only
         self._key = key_function(self.parameters)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._recent: Plan | None = None
         self._struck: OrderedDict[Call, Refusals] = OrderedDict()
         self._compiled = CompiledOperator(name, self.parameters, self._run)
 
@@ -96,6 +101,9 @@ class Dispatcher(ABC):
 
     def resolve(self, args: Arguments) -> tuple[Plan, Arguments]:
         """The plan for these arguments, and the arguments to run it on."""
+        recent = self._recent
+        if recent is not None and recent.guard is not None and recent.guard(args):
+            return recent, args
         try:
             key, addresses = self._key(args)
             plan = self._plans.get(key)
@@ -103,6 +111,10 @@ class Dispatcher(ABC):
             plan = None
         if plan is None:
             plan, args, addresses = self._resolve_slowly(args)
+        if plan is recent and plan.guards_built < _GUARD_ATTEMPTS:
+            plan.guards_built += 1
+            plan.guard = guard_for(self.parameters, plan, args)
+        self._recent = plan
         for output, other, low, high in plan.hazards:
             if low < addresses[output] - addresses[other] < high:
                 specs = plan.call.values[output], plan.call.values[other]
@@ -125,11 +137,13 @@ class Dispatcher(ABC):
         for key, plan in list(self._plans.items()):
             if plan.decision is decision:
                 self._plans.pop(key, None)
+        self._recent = None
         report_once(decision.provider, str(error))
 
     def clear_cache(self) -> None:
         self._plans.clear()
         self._struck.clear()
+        self._recent = None
 
     def _resolve_slowly(self, args: Arguments) -> tuple[Plan, Arguments, tuple[int, ...]]:
         try:

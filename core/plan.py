@@ -1,7 +1,7 @@
 """A decision, ready to run."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,9 @@ class Plan:
     """(output, other, low, high): the two arguments can overlap if `low < their distance < high`."""
     sites: dict[Any, Any] = field(default_factory=dict)
     """The router's tally for each call site that used this plan."""
+    guard: Callable[[Arguments], bool] | None = None
+    """See `core.guards`."""
+    guards_built: int = 0
 
 
 def hazards_of(parameters: Sequence[Parameter], call: Call) -> tuple[tuple[int, int, int, int], ...]:
