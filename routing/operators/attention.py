@@ -19,7 +19,7 @@ FLASH_ATTN_WITH_KVCACHE = Route(
     indices=(0, 16),
 )
 FLASH_ATTN_VARLEN_FUNC = Route(
-    "infini.ops.flash_attn_varlen_func", canonical.flash_attn_varlen_func, forward_only=True, indices=(0, 16)
+    "infini.ops.flash_attn_varlen_func", canonical.flash_attn_varlen_func, forward_only=True, indices=(0, 8, 16)
 )
 RESHAPE_AND_CACHE_FLASH = Route("infini.ops.reshape_and_cache_flash", canonical.reshape_and_cache_flash)
 
