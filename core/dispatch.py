@@ -17,7 +17,7 @@ from .errors import InvalidCallError, ProviderRefusedError
 from .guards import guard_for
 from .keys import key_function
 from .operation import Operation
-from .plan import Plan, guarded, hazards_of, is_harmful, staged
+from .plan import Plan, guarded, hazards_of, is_harmful, staged, with_clone
 from .policy import Policy, current
 from .reasons import Reason
 from .signature import parameters_of
@@ -119,8 +119,7 @@ class Dispatcher(ABC):
             if low < addresses[output] - addresses[other] < high:
                 specs = plan.call.values[output], plan.call.values[other]
                 if is_harmful(self.parameters[output], *specs, addresses[output] - addresses[other]):
-                    plan, ready = self.resolve((*args[:output], args[output].clone(), *args[output + 1 :]))
-                    return staged(plan, args[output], *specs), ready
+                    return staged(self.resolve(with_clone(args, output))[0], *specs), args
         return plan, args
 
     def describe(self, args: Arguments) -> tuple[Call, Operation]:

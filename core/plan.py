@@ -51,8 +51,12 @@ def is_harmful(parameter: Parameter, output: TensorSpec, other: TensorSpec, dist
     return not (same_view and "in-place" in parameter.marks) and overlaps(output, other, distance)
 
 
-def staged(plan: Plan, original: Any, output: TensorSpec, other: TensorSpec) -> Plan:
-    """`plan`, which writes a stand-in for `output`, followed by a copy into the caller's `original`."""
+def with_clone(args: Arguments, position: int) -> Arguments:
+    return (*args[:position], args[position].clone(), *args[position + 1 :])
+
+
+def staged(plan: Plan, output: TensorSpec, other: TensorSpec) -> Plan:
+    """`plan` on a clone of `output`, followed by a copy into the caller's tensor."""
     warnings.warn(
         f"{plan.call.operator}: {output.name} overlaps {other.name}, so the result goes through a "
         f"temporary; pass a separate {output.name} to avoid the copy",
@@ -61,8 +65,9 @@ def staged(plan: Plan, original: Any, output: TensorSpec, other: TensorSpec) -> 
     )
 
     def run(args: Arguments) -> None:
-        plan.run(args)
-        original.copy_(args[output.position])
+        apart = with_clone(args, output.position)  # made here, on the stream that the caller named
+        plan.run(apart)
+        args[output.position].copy_(apart[output.position])
 
     return Plan(plan.call, plan.policy, plan.decision, run, sites=plan.sites)
 
