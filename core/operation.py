@@ -23,6 +23,14 @@ class Pool(NamedTuple):
     """The call also touches this many slices from the start, which no index names."""
 
 
+class Window(NamedTuple):
+    """Large tensors (batch, heads, capacity, size) of which a call touches `length` tokens per sequence."""
+
+    tensors: tuple[TensorSpec, ...]
+    starts: TensorSpec
+    length: int
+
+
 class Operation(ABC):
     """A validated call in the kernels' own terms. Subclasses are dataclasses of specs and scalars.
 
@@ -55,7 +63,7 @@ class Operation(ABC):
         """A slow, obvious implementation that shares no code with the others, to verify them against."""
         return None
 
-    def pools(self) -> Iterable[Pool]:
+    def pools(self) -> Iterable[Pool | Window]:
         """The arguments that verification must not clone whole."""
         return ()
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.operation import Operation
+from ..core.operation import Operation, Window
 from ..core.views import Arguments
 
 _MOST_PADDING = 8
@@ -30,7 +30,11 @@ class Miniature:
     def __init__(self, operation: Operation, args: Arguments) -> None:
         self._slices: dict[int, Tensor] = {}
         self._indices: dict[int, Tensor] = {}
+        self._windows: dict[int, Tensor] = {}
         for pool in operation.pools():
+            if isinstance(pool, Window):
+                self._cut_to(pool, args[pool.starts.position].long())
+                continue
             limit = pool.tensors[0].shape[0] * pool.per_slice
             indices = [args[spec.position].long() for spec in pool.indices]
             followed = [(index >= 0) & (index < limit) for index in indices]
@@ -46,8 +50,16 @@ class Miniature:
                 renumbered = renumbered * pool.per_slice + index % pool.per_slice
                 self._indices[spec.position] = renumbered.masked_fill(~mask, -1).to(args[spec.position].dtype)
 
+    def _cut_to(self, window: Window, starts: Tensor) -> None:
+        inside = starts.clamp(0, window.tensors[0].shape[2] - window.length)
+        tokens = inside[:, None] + torch.arange(window.length, device=starts.device)
+        self._windows.update((spec.position, tokens[:, None, :, None]) for spec in window.tensors)
+        self._indices[window.starts.position] = (starts - inside).to(getattr(torch, window.starts.dtype))
+
     def part_of(self, args: Arguments, position: int) -> Tensor:
         """The touched slices of one of the real call's tensors, as they are now."""
+        if position in self._windows:
+            return args[position].take_along_dim(self._windows[position], 2)
         slices = self._slices.get(position)
         return args[position] if slices is None else args[position][slices]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...core.operation import TritonOperation, do_nothing
+from ...core.operation import TritonOperation, Window, do_nothing
 from ...core.platform import Platform
 from ...core.reasons import Reason
 from ...core.specs import TensorSpec
@@ -64,3 +64,6 @@ class DenseWrite(TritonOperation):
     def prepare_check(self, thorough: bool) -> Runner:
         meaning = f"so that {self.tokens} new tokens fit a cache of {self.capacity}"
         return prepare_range_check(self.starts, self.capacity - self.tokens, meaning)
+
+    def pools(self) -> Iterator[Window]:
+        yield Window((self.k_cache, self.v_cache), self.starts, self.tokens)
