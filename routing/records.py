@@ -6,6 +6,7 @@ figures. Figures are totals, so the last line about a record is right whatever c
 
 import json
 import os
+import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -49,12 +50,26 @@ class Record:
     figures: Figures = field(default_factory=Figures)
     root: str = ""
     """The working directory of the process."""
+    source: str = ""
+    """The `source_digest` of the file at `path` when the record was written; empty if it could not be read."""
 
 
 class Reading(NamedTuple):
     records: list[Record]
     notices: list[str]
     """Lines and files that were skipped, and why."""
+
+
+def source_digest(data: bytes) -> str:
+    """Tells the audit whether a record's line number still holds. Line ends do not count."""
+    return format(zlib.crc32(b"\n".join(data.splitlines())), "08x")
+
+
+def digest_of_file(path: str) -> str:
+    try:
+        return source_digest(Path(path).read_bytes()) if os.path.isfile(path) else ""
+    except OSError:
+        return ""
 
 
 def header_line(host: str, root: str) -> dict[str, Any]:
@@ -73,6 +88,7 @@ def record_line(number: int, record: Record) -> dict[str, Any]:
         **figures_line(number, record.figures),
         "path": record.path,
         "line": record.line,
+        "source": record.source or digest_of_file(record.path),
         "mixed": record.mixed,
         "call": record.call.to_json(),
         "decision": asdict(record.decision),
@@ -80,9 +96,10 @@ def record_line(number: int, record: Record) -> dict[str, Any]:
 
 
 def _field(line: dict[str, Any], key: str, *kinds: type) -> Any:
-    if type(line.get(key)) not in kinds:
-        raise ValueError(f"{key} is {line.get(key)!r}")
-    return line[key]
+    value = line.get(key)
+    if type(value) not in kinds:
+        raise ValueError(f"{key} is {value!r}")
+    return value
 
 
 def _reasons(items: Iterable[Any]) -> tuple[Reason, ...]:
@@ -116,6 +133,7 @@ def _record(line: dict[str, Any], root: str) -> Record:
         _field(line, "mixed", bool),
         _figures(line),
         root,
+        _field(line, "source", str, type(None)) or "",
     )
 
 
