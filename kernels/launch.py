@@ -193,9 +193,7 @@ _STATE: dict[object, tuple[list[_Rule], dict[Hashable, Any]]] = {}
 def _kernel_state(kernel: Any) -> tuple[list[_Rule], dict[Hashable, Any]]:
     """What each parameter of a kernel contributes to the choice of a variant, and the variants so far."""
     if kernel.fn not in _STATE:
-        rules = [
-            _exact if p.is_constexpr else _kind if p.do_not_specialize else _class for p in kernel.params
-        ]
+        rules = [_exact if p.is_constexpr else _kind if p.do_not_specialize else _class for p in kernel.params]
         _STATE[kernel.fn] = (rules, {})
     return _STATE[kernel.fn]
 

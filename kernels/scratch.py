@@ -9,9 +9,7 @@ from ..core.specs import TensorSpec
 from ..core.views import Arguments, Runner
 
 
-def scratch_spec(
-    shape: tuple[int, ...], dtype: str, device: str, behind: Iterable[TensorSpec | None]
-) -> TensorSpec:
+def scratch_spec(shape: tuple[int, ...], dtype: str, device: str, behind: Iterable[TensorSpec | None]) -> TensorSpec:
     """A contiguous temporary, at the first position past all the specs that the launches use."""
     position = max([spec.position for spec in behind if spec is not None]) + 1
     strides = tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

@@ -74,17 +74,13 @@ def _load_turned(
         angle = tl.minimum(position, angles - 1)
         cosine = tl.load(cos + angle * cos_row + pair * cos_dim, mask=turns, other=0.0).to(tl.float32)
         sine = tl.load(sin + angle * sin_row + pair * sin_dim, mask=turns, other=0.0).to(tl.float32)
-        other = tl.load(rows[:, None] + partner * step, mask=wanted[:, None] & turns, other=0.0).to(
-            tl.float32
-        )
+        other = tl.load(rows[:, None] + partner * step, mask=wanted[:, None] & turns, other=0.0).to(tl.float32)
         rotated = tile.to(tl.float32) * cosine + other * tl.where(leads, -sine, sine)
         tile = tl.where(turns, rotated.to(tile.dtype), tile)
     return tile
 
 
-@triton.jit(
-    do_not_specialize=(*UNSPECIALIZED, *_STRIDES, "cos_row", "sin_row", "tokens", "angles", "q_moves")
-)
+@triton.jit(do_not_specialize=(*UNSPECIALIZED, *_STRIDES, "cos_row", "sin_row", "tokens", "angles", "q_moves"))
 def _append(
     q: tl.tensor, q_seq: tl.tensor, q_token: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
     k_new: tl.tensor, k_new_seq: tl.tensor, k_new_token: tl.tensor, k_new_head: tl.tensor, k_new_dim: tl.tensor,
@@ -103,9 +99,7 @@ def _append(
     """One program per sequence, token and block of heads."""
     seq, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
-    _, _, length = key_range(
-        seq, kv_lens, kv_lens_step, None, None, None, None, kv_len, None, capacity, False
-    )
+    _, _, length = key_range(seq, kv_lens, kv_lens_step, None, None, None, None, kv_len, None, capacity, False)
 
     if turned is not None:
         asked = (heads < HEADS) & (token < q_len)

@@ -150,13 +150,20 @@ def cache_row(seq: tl.tensor, batch_idx: tl.tensor, batch_idx_step: tl.tensor, p
 
 
 @triton.jit
+def table_entry(
+    table_row: tl.tensor, table_step: tl.tensor, key: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
+    """What the table holds for `key`, a scalar or a block. It is read only where `wanted`."""
+    return tl.load(table_row + (key // PAGE).to(tl.int64) * table_step, mask=wanted, other=0)
+
+
+@triton.jit
 def page_of(
     table_row: tl.tensor, table_step: tl.tensor, key: tl.tensor, wanted: tl.tensor, pages: tl.tensor,
     PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The page of `key`, a scalar or a block, as int64. The table is read only where `wanted`."""
-    page = tl.load(table_row + (key // PAGE).to(tl.int64) * table_step, mask=wanted, other=0)
-    return clamp(page.to(tl.int64), 0, pages - 1)
+    return clamp(table_entry(table_row, table_step, key, wanted, PAGE).to(tl.int64), 0, pages - 1)
 
 
 @triton.jit
@@ -173,9 +180,7 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(
-    rows: tl.tensor, wanted: tl.tensor, step: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr
-) -> None:
+def store_rows(rows: tl.tensor, wanted: tl.tensor, step: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr) -> None:
     """Write the first `SIZE` columns of `tile` behind each pointer of `rows` that is `wanted`."""
     columns = tl.arange(0, tile.shape[1])
     mask = wanted[:, None] & (columns < SIZE)[None, :]
@@ -193,9 +198,7 @@ def product(left: tl.tensor, right: tl.tensor, acc: tl.tensor, UPCAST: tl.conste
 
 
 @triton.jit
-def modify(
-    products: tl.tensor, ahead: tl.tensor, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor
-) -> tl.tensor:
+def modify(products: tl.tensor, ahead: tl.tensor, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor) -> tl.tensor:
     """Base-2 scores from q.k. `ahead` is key minus query position; `slopes` broadcasts to it, or is None."""
     if softcap is None:
         scores = products * (scale * LOG2_E)
@@ -235,12 +238,16 @@ def softmax_step(
     total: tl.tensor,
     UPCAST: tl.constexpr,
 ) -> tuple:
-    """Fold one tile into each row's weighted sum `acc`, largest score `top` and sum of weights `total`."""
+    """Fold one tile into each row's weighted sum `acc`, largest score `top` and sum of weights `total`.
+
+    A `total` shaped like the tile keeps a sum per column, which spares warps that share a row an exchange.
+    """
     new_top = tl.maximum(top, tl.max(scores, 1))
     weights = tl.exp2(scores - new_top[:, None])
     decay = tl.exp2(top - new_top)
     acc = product(weights, values, acc * decay[:, None], UPCAST)
-    return acc, new_top, total * decay + tl.sum(weights, 1)
+    total = total * decay[:, None] + weights if len(total.shape) == 2 else total * decay + tl.sum(weights, 1)
+    return acc, new_top, total
 
 
 @triton.jit

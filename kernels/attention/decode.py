@@ -1,11 +1,12 @@
 """Prepare the decode kernels: choose tiles and a grid from metadata alone."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core.platform import Platform
 from ...core.views import Runner
-from ..launch import TRITON_VERSION, Launch, first_fitting, padded
+from ..launch import Launch, first_fitting, padded
+from ..overlap import overlap_options
 from ..profiles import profile_of
 from ..scratch import scratch_spec, with_scratch
 from .common import key_arguments, query_arguments, score_arguments
@@ -13,102 +14,118 @@ from .decode_kernel import attend_stretch
 from .decode_merge import merge_pieces, scratch_size
 from .operation import Attention
 
-MAX_ROWS = 64
-"""The most (query, head) rows in one tile."""
+MIN_ROWS, MAX_ROWS = 16, 64
+"""The fewest and the most (query, head) rows in one tile."""
 
-_TILE_BYTES = 32 * 1024
-_ACCUMULATOR = 16 * 512
-"""The most float32 sums that one program keeps in registers."""
+_THREADS = 256
+_TILE_BYTES = 64 * 1024
+"""K and V of one tile. With two on their way, one program per multiprocessor keeps memory busy."""
+_OTHER_SHARED_BYTES = 16 * 1024
+_REGISTER_TILE = 8192
+"""The most float32 elements of one tile in registers."""
+_GAP = 2
+"""Starting on a sequence takes about as long as this many tiles."""
 _UNSPLIT_KEYS = 256
-"""Up to this capacity, merging would take longer than splitting saves."""
+"""Up to this capacity, a second launch takes longer than splitting saves."""
 _WHOLE = 30
 """A grain so coarse that every item is one step."""
+_WIDE_PIECES = 8
+_MERGE_PROGRAMS = 2048
+"""Starting more than these takes longer than the deep merge saves."""
 _OUTPUT = (
-    "out",
-    "out_seq",
-    "out_token",
-    "out_head",
-    "out_dim",
-    "lse",
-    "lse_seq",
-    "lse_head",
-    "lse_token",
-    "Q_UNIT",
-)
+    "out", "out_seq", "out_token", "out_head", "out_dim", "lse", "lse_seq", "lse_head", "lse_token", "Q_UNIT",
+)  # fmt: skip
+X_PRE = True
 
 
-class Tiling(NamedTuple):
+class _Tiling(NamedTuple):
+    rows: int
     keys: int
     stages: int
-    threads: int = 128
-    per_multiprocessor: int = 2
-    ahead: bool = True
-    late: bool = False
-    merge_late: bool = False
-    overlap: bool = True
-    merge_pieces: int = 16
-    merge_warps: int = 2
-    merge_dv: int = 128
 
 
-def prepare(op: Attention, platform: Platform, queries: int) -> Runner:
-    """Attention for any `op`, fast if sequences have about `queries` queries. Appends nothing."""
-    return first_fitting(_tilings(op, platform), lambda tiling: _build(op, platform, queries, tiling))
+def prepare(op: Attention, platform: Platform, queries: int, only_short: bool = False) -> Runner:
+    """Attention for any `op`, and fast if sequences have about `queries` queries. It appends nothing.
+
+    With `only_short`, sequences of more than `queries` queries are left unwritten. With `num_splits` 1,
+    no sequence is split, so that its result does not depend on the rest of the batch.
+    """
+    return first_fitting(
+        _tilings(op, platform, queries), lambda tiling: _build(op, platform, queries, only_short, tiling)
+    )
 
 
-def _tilings(op: Attention, platform: Platform) -> Iterator[Tiling]:
+def _tilings(op: Attention, platform: Platform, queries: int) -> Iterator[_Tiling]:
     """From the fastest to the one that needs the least shared memory."""
-    row_bytes = (op.head_dim + op.value_dim) * op.k.itemsize
-    keys = min(max(padded(_TILE_BYTES // row_bytes + 1) // 2, 32), 128)
+    rows = max(MIN_ROWS, min(padded(op.group * queries), MAX_ROWS, _REGISTER_TILE // padded(op.value_dim)))
+    shared_memory = platform.shared_memory or 96 * 1024
+    tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2)
+    fitting = padded(tile_bytes // ((op.head_dim + op.value_dim) * op.k.itemsize) + 1) // 2
+    keys = min(max(fitting, 32), 256, _REGISTER_TILE // rows)
     stages = min(3, profile_of(platform).max_stages)
     while keys >= 16:
-        yield Tiling(keys, stages)
+        yield _Tiling(rows, keys, stages)
         keys //= 2
     for fewer in range(stages - 1, 0, -1):
-        yield Tiling(16, fewer)
+        yield _Tiling(MIN_ROWS, 16, fewer)
 
 
-def _key_blocks(head_dim: int) -> tuple[int, int]:
-    """One or two powers of two that cover a key with little waste: 576 is 512 and 64."""
-    whole = padded(head_dim, 16)
-    rest = padded(head_dim - whole // 2, 16)
-    return (whole // 2, rest) if rest < whole // 2 else (whole, 0)
-
-
-def _build(op: Attention, platform: Platform, queries: int, tiling: Tiling) -> Runner:
-    profile, device, group = profile_of(platform), op.q.device, op.group
-    block_dv = padded(op.value_dim, 16)
-    block_m = max(16, min(padded(group * queries), MAX_ROWS, _ACCUMULATOR // block_dv))
-    block_d, block_rest = _key_blocks(op.head_dim)
-    span = max(1, min(queries, block_m // group))
-    lanes = op.kv_heads * -(-group // block_m)
-    workers = max(1, max(platform.multiprocessors, 2) * tiling.per_multiprocessor // lanes)
+def _build(op: Attention, platform: Platform, queries: int, only_short: bool, tiling: _Tiling) -> Runner:
+    batch, q_len, device = op.batch, op.q.shape[-3], op.q.device
+    span = 1 if queries == 1 else max(1, tiling.rows // op.group)
+    piece_tokens = min(span, q_len)
+    lanes = op.kv_heads * -(-op.group // tiling.rows)
+    workers = max(1, (platform.multiprocessors or 4) // lanes)
     split = workers > 1 and op.num_splits != 1 and op.capacity > _UNSPLIT_KEYS
-    note_per_seq = op.cu_q is None and op.q.shape[1] <= span and op.batch <= workers
-    overlap = (
-        tiling.overlap and not profile.portable and platform.capability >= (9, 0) and TRITON_VERSION >= (3, 6)
-    )
-    overlapped = {"launch_pdl": True} if overlap else {}
+    note_per_seq = batch <= workers and (queries if only_short else q_len) <= span
+    # Steps are one tile long, unless the line of batched queries could then overflow 32 bits.
+    most_keys = batch * op.capacity * (-(-q_len // span) if op.cu_q is None else 1)
+    grain = min(max(tiling.keys.bit_length() - 1, most_keys.bit_length() - 29), _WHOLE) if split else _WHOLE
 
-    size = scratch_size(workers, span * op.heads if split else 0, op.value_dim)
+    size = scratch_size(workers, piece_tokens * op.heads if split else 0, op.value_dim)
     scratch = scratch_spec((size,), "float32", device, (*op.data, *op.indices, op.alibi, op.lse))
-    query, scores = query_arguments(op), score_arguments(op)
+    query, scores, overlap = query_arguments(op), score_arguments(op), overlap_options(platform)
     if op.is_decode:
         scores["window_right"] = None  # No key stands ahead of the only query.
+    shared = {"scratch": scratch, "piece_tokens": piece_tokens, "OVERLAP": bool(overlap)}
+    profile = profile_of(platform)
     attend = Launch(
         attend_stretch, (lanes, workers), device,
-        options={"num_warps": profile.warps(tiling.threads), "num_stages": tiling.stages, **overlapped},
-        **query, **key_arguments(op), **scores, scratch=scratch, span=span,
-        grain=tiling.keys.bit_length() - 1 if split else _WHOLE, note_per_seq=int(note_per_seq),
-        BLOCK_M=block_m, BLOCK_N=tiling.keys, BLOCK_D=block_d, BLOCK_REST=block_rest, BLOCK_DV=block_dv,
-        OVERLAP=overlap, X_AHEAD=tiling.ahead, X_LATE=tiling.late,
+        options={"num_warps": profile.warps(_THREADS), "num_stages": tiling.stages, **overlap},
+        **query, **_key_arguments(op), **scores, **shared, longest=queries if only_short else None,
+        grain=grain, gap=_GAP if split and batch > workers else 0, note_per_seq=int(note_per_seq),
+        SPAN=span, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, X_PRE=X_PRE,
     )  # fmt: skip
-    merge_dv = min(block_dv, tiling.merge_dv)
+    # Built even if unused, so that a wider table compiles nothing.
+    grid, tiles = _merge_layout(op, workers, piece_tokens * op.heads, batch if note_per_seq else workers)
     merge = Launch(
-        merge_pieces, (span * op.heads, op.batch if note_per_seq else workers, -(-op.value_dim // merge_dv)), device,
-        options={"num_warps": tiling.merge_warps, "num_stages": 1, **overlapped},
-        **{name: query[name] for name in _OUTPUT}, scratch=scratch, workers=workers, span=span,
-        HEADS=op.heads, DV=op.value_dim, BLOCK_PIECES=tiling.merge_pieces, BLOCK_DV=merge_dv, OVERLAP=overlap,
-        X_LATE=tiling.merge_late,
+        merge_pieces, grid, device, options={"num_warps": 1, "num_stages": 1, **overlap},
+        **{name: query[name] for name in _OUTPUT}, **shared, **tiles,
+        workers=workers, HEADS=op.heads, DV=op.value_dim,
     )  # fmt: skip
     return with_scratch(scratch, attend, merge) if split else with_scratch(scratch, attend)
+
+
+def _key_arguments(op: Attention) -> dict[str, Any]:
+    """The shared ones, and the powers of two that cover a key with little waste: 576 is 512 and 64."""
+    arguments = key_arguments(op)
+    whole = padded(op.head_dim, 16)
+    rest = padded(op.head_dim - whole // 2, 16)
+    block_d, block_rest = (whole // 2, rest) if rest < whole // 2 else (whole, 0)
+    arguments.update(BLOCK_D=block_d, BLOCK_REST=block_rest, BLOCK_DV=padded(op.value_dim, 16))
+    if op.k.ndim == 3 or (op.k.strides[1] <= op.k.strides[0] and op.v.strides[1] <= op.v.strides[0]):
+        # A stride inside a page follows neither the batch nor the pool. Compiled in, it saves registers.
+        arguments.update(K_SLOT=arguments["k_slot"], V_SLOT=arguments["v_slot"], k_slot=None, v_slot=None)
+    else:
+        arguments.update(K_SLOT=0, V_SLOT=0)
+    return arguments
+
+
+def _merge_layout(op: Attention, workers: int, rows: int, notes: int) -> tuple[tuple[int, ...], dict[str, int]]:
+    """The merge's grid and tiles. Both kinds of tile are compiled in, so that the batch picks no variant."""
+    wide_dv = min(padded(op.value_dim), 128)
+    deep_pieces = min(padded(workers), 128)
+    deep_dv = min(wide_dv, max(8, 512 // deep_pieces))
+    deep = workers > _WIDE_PIECES * op.batch and rows * notes * op.value_dim <= _MERGE_PROGRAMS * deep_dv
+    tiles = {"WIDE_PIECES": _WIDE_PIECES, "WIDE_DV": wide_dv, "DEEP_PIECES": deep_pieces, "DEEP_DV": deep_dv}
+    return (rows, notes, -(-op.value_dim // (deep_dv if deep else wide_dv))), {**tiles, "deep": int(deep)}

@@ -2,11 +2,14 @@
 
 from ...core.platform import Platform
 from ...core.views import Runner
+from ..launch import in_order
 from . import append, decode
 from .operation import Attention
 
 _FEW_QUERIES = 4
 """Up to this many queries per sequence, reading the keys outweighs the arithmetic whatever the group."""
+_LONG_KEYS = 8192
+"""Beyond this many keys, a short sequence that one prefill program walks alone can outlast the whole batch."""
 
 
 def prepare(op: Attention, platform: Platform) -> Runner:
@@ -30,7 +33,15 @@ def _prepare_reading(op: Attention, platform: Platform) -> Runner:
         return decode.prepare(op, platform, queries)
     from . import prefill
 
-    return prefill.prepare(op, platform)
+    if not _may_mix_long_decodes(op, queries):
+        return prefill.prepare(op, platform)
+    short = max(1, decode.MIN_ROWS // op.group)
+    return in_order(prefill.prepare(op, platform, short), decode.prepare(op, platform, short, only_short=True))
+
+
+def _may_mix_long_decodes(op: Attention, queries: int) -> bool:
+    uniform = op.query_tokens == op.batch * queries
+    return not uniform and min(op.capacity, op.max_k or op.capacity) > _LONG_KEYS
 
 
 def _likely_queries(op: Attention) -> int:

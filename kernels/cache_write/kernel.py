@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ...core.platform import Platform
 from ..launch import Launch, last_stride, padded, stride_unit
+from ..overlap import await_earlier_kernels, overlap_options, release_later_kernels
 from ..profiles import profile_of
 from .operation import CacheWrite
 
@@ -23,19 +24,18 @@ def prepare(op: CacheWrite, platform: Platform) -> Launch:
     block_heads = min(padded(heads), max(1, profile.cache_write_threads * _PER_THREAD // width))
     threads = min(block_heads * width // _PER_THREAD, profile.cache_write_threads)
     unit = stride_unit(*op.data)
+    overlap = overlap_options(platform)
     tensors = {}
     for name, spec in zip(("k", "v", "k_cache", "v_cache"), op.data, strict=True):
         axes = ("token", "head") if spec.ndim == 3 else ("page", "slot", "head")
-        tensors |= {
-            f"{name}_{axis}": stride // unit for axis, stride in zip(axes, spec.strides, strict=False)
-        }
+        tensors |= {f"{name}_{axis}": stride // unit for axis, stride in zip(axes, spec.strides, strict=False)}
         tensors |= {name: spec, f"{name}_dim": last_stride(spec)}
     return Launch(
         _write_cache, (tokens, -(-heads // block_heads)), op.k.device,
-        options={"num_warps": profile.warps(threads)}, **tensors,
+        options={"num_warps": profile.warps(threads), **overlap}, **tensors,
         slots=op.slots, slots_step=last_stride(op.slots), pool_slots=op.k_cache.shape[0] * op.page_size,
         UNIT=unit, PAGE=max(op.page_size, 1), HEADS=heads, D=op.k.shape[2], DV=op.v.shape[2],
-        BLOCK_HEADS=block_heads, WIDTH=width,
+        BLOCK_HEADS=block_heads, WIDTH=width, OVERLAP=bool(overlap),
     )  # fmt: skip
 
 
@@ -49,8 +49,10 @@ def _write_cache(
     v_cache_dim: tl.tensor,
     slots: tl.tensor, slots_step: tl.tensor, pool_slots: tl.tensor,
     UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(OVERLAP)
+    release_later_kernels(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
     dims = tl.arange(0, WIDTH).to(tl.int64)[None, :]

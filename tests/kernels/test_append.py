@@ -47,9 +47,7 @@ def test_new_tokens_cross_a_page_and_nothing_else_changes():
         assert_matches(call["out"][b], attend(call["q"][b], keys, values, scale=0.2)[0])
 
 
-@pytest.mark.parametrize(
-    ("interleaved", "causal", "tokens"), [(True, True, 2), (False, False, 3), (False, True, 33)]
-)
+@pytest.mark.parametrize(("interleaved", "causal", "tokens"), [(True, True, 2), (False, False, 3), (False, True, 33)])
 def test_rotary_turns_new_keys_and_queries_but_leaves_q_alone(interleaved, causal, tokens):
     angles = torch.rand(48, 16) * 6
     cos, sin = angles.cos().to(DEVICE, torch.float16), angles.sin().to(DEVICE, torch.float16)

@@ -43,6 +43,14 @@ def test_ragged_batch_matches_and_an_empty_row_is_zeros(dtype):
     assert not batch.out[2].any()
 
 
+@pytest.mark.parametrize("multiprocessors", [2, 3, 10])
+def test_any_number_of_workers_matches(multiprocessors):
+    kv_lens = [1200] if multiprocessors == 10 else [1, 520, 0, 130, 300]
+    batch = batch_of([1] * len(kv_lens), kv_lens)
+    run(batched_fields(batch), multiprocessors=multiprocessors)
+    assert_matches(batch.out, batch.expected())
+
+
 @pytest.mark.parametrize("page_size", [1, 24, 256])
 def test_any_page_size_keeps_unused_slots_out_of_the_answer(page_size):
     batch = batch_of([1, 1], [5, 300], page_size=page_size, token_major=page_size > 1)
@@ -60,6 +68,13 @@ def test_any_group_size_matches(heads, kv_heads):
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(5, 3), (72, 72), (192, 128), (256, 256)])
 def test_any_head_size_matches(head_dim, value_dim):
     batch = batch_of([1], [260], head_dim=head_dim, value_dim=value_dim)
+    run(batched_fields(batch))
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.gpu
+def test_tiles_too_large_for_shared_memory_step_down():
+    batch = batch_of([1], [300], head_dim=1024)
     run(batched_fields(batch))
     assert_matches(batch.out, batch.expected())
 

@@ -5,12 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from infinishim.core.detect import platform_of  # noqa: E402
-from support.paged import Batch  # noqa: E402
-from support.prefill import attention, paged_fields  # noqa: E402
-from support.reference import assert_matches, attend  # noqa: E402
+import triton
+
+from infinishim.core.describe import describe
+from infinishim.core.detect import platform_of
+from infinishim.kernels.cache_write import CacheWrite
+from support.paged import Batch
+from support.prefill import attention, paged_fields
+from support.reference import assert_matches, attend
 
 pytestmark = pytest.mark.gpu
 
@@ -81,6 +85,38 @@ def test_back_to_back_calls_each_see_the_result_of_the_one_before():
         assert torch.equal(batch.out, expected)
 
 
+def test_indices_that_the_overlapped_kernel_writes_are_read_after_it():
+    batch = batch_of([2000, 300])
+    run, args = prepared(batch)
+
+    def writer(lens, table):
+        """A cache write that puts its two sources into the batch's lengths and table."""
+        sources = [tensor.view(1, 1, -1) for tensor in (lens, table)]
+        targets = [tensor.view(1, 1, 1, -1) for tensor in (batch.lens, batch.table)]
+        tensors = [*sources, torch.zeros(1, dtype=torch.int64, device="cuda"), *targets]
+        op = CacheWrite(*(describe("tensor", at, tensor) for at, tensor in enumerate(tensors)))
+        write = op.prepare_triton(platform_of(op.k.device))
+        return lambda: write(tensors)
+
+    spoil = writer(torch.full_like(batch.lens, 2**31 - 1), torch.full_like(batch.table, -5))
+    mend = writer(batch.lens.clone(), batch.table.clone())
+    graph = captured(lambda _: (spoil(), run(args), mend(), run(args)), None)
+    expected = batch.expected()
+    for _ in range(20):
+        graph.replay()
+        assert_matches(batch.out, expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_random_ragged_batches_match(packed):
+    for size, longest in ((1, 40_000), (3, 9000), (30, 3000), (67, 2000), (300, 700)):
+        kv_lens = (torch.rand(size) ** 3 * longest).int().tolist()
+        batch = batch_of(kv_lens)
+        run, args = prepared(batch, **({"q": batch.q, "out": batch.out, "cu_q": batch.cu_q} if packed else {}))
+        run(args)
+        assert_matches(batch.out, batch.expected())
+
+
 @pytest.mark.parametrize("mode", ["one stream", "own streams", "graphs"])
 def test_concurrent_callers_of_one_runner_do_not_share_scratch(mode):
     batches = [batch_of([3000, 500]) for _ in range(4)]
@@ -119,9 +155,7 @@ def test_batch_beyond_65535_matches():
         return torch.cat([tensor] * 10_000)
 
     out = tiled(batch.out[:, None])
-    run, args = prepared(
-        batch, q=tiled(batch.q[:, None]), out=out, table=tiled(batch.table), kv_lens=tiled(batch.lens)
-    )
+    run, args = prepared(batch, q=tiled(batch.q[:, None]), out=out, table=tiled(batch.table), kv_lens=tiled(batch.lens))
     run(args)
     assert_matches(out, tiled(batch.expected()))
 

@@ -1,0 +1,37 @@
+"""Let a kernel start while the one before it in the stream still runs (programmatic dependent launch)."""
+
+import triton
+import triton.language as tl
+
+from ..core.platform import Platform
+from .launch import TRITON_VERSION
+from .profiles import profile_of
+
+
+def overlap_options(platform: Platform) -> dict[str, bool]:
+    """The launch options that turn it on; none where it is unavailable."""
+    available = platform.capability >= (9, 0) and TRITON_VERSION >= (3, 6) and not profile_of(platform).portable
+    return {"launch_pdl": True} if available else {}
+
+
+@triton.jit
+def await_earlier_kernels(OVERLAP: tl.constexpr) -> None:
+    """Until this returns, an overlapping kernel may write nothing and trust nothing that it reads."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def release_later_kernels(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start, if it asked to overlap. It still has to wait for this one's results."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_rows(rows: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> None:
+    """Ask the L2 cache for `SIZE` elements behind each pointer of `rows`. `WIDTH` is `SIZE`, padded."""
+    LINE: tl.constexpr = min(WIDTH, 1024 // rows.dtype.element_ty.primitive_bitwidth)
+    columns = tl.minimum(tl.arange(0, WIDTH // LINE) * LINE, SIZE - 1).to(tl.int64)
+    lines = (rows[:, None] + columns[None, :] * step).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
