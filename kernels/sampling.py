@@ -85,17 +85,22 @@ def _pick(logits: Tensor, random_val: float, topp: float, topk: int, temperature
     out.copy_(tokens.gather(0, rank).view(out.shape))
 
 
-def as_int64(value: int) -> int:
+def _as_int64(value: int) -> int:
     """The signed integer with the same lowest 64 bits."""
     return (value + 2**63) % 2**64 - 2**63
+
+
+def traceable_seed(seed: int) -> int:
+    """Under torch.compile, whose integers are signed, the negative seed that gives the same draws."""
+    return seed - 2**64 if torch.compiler.is_compiling() and 2**63 <= seed < 2**64 else seed
 
 
 def _uniform(seed: int, offset: int, rows: int, device: torch.device) -> Tensor:
     """Numbers `offset` onwards of the seed's stream, as integers below 2**53. The same on every device."""
     start = random.Random(seed % 2**64).getrandbits(64) + offset * _GAMMA
-    bits = torch.arange(rows, device=device).mul_(as_int64(_GAMMA)).add_(as_int64(start))
+    bits = torch.arange(rows, device=device).mul_(_as_int64(_GAMMA)).add_(_as_int64(start))
     for shift, factor in _ROUNDS:
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * as_int64(factor)
+        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * _as_int64(factor)
     return (bits >> 11) & (2**53 - 1)
 
 

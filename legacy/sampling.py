@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..core.arguments import REQUIRED
+from ..kernels.sampling import traceable_seed
 from .contracts import sampling
 from .operator import LegacyOperator
 
@@ -27,7 +28,7 @@ def top_k_top_p_sample_infinilm(
     out: Tensor = REQUIRED,
 ) -> None:
     """Draw a token per row of `logits`: top-k, then top-p over those kept. `k` and `p` may be on the CPU."""
-    _TOP_K_TOP_P_SAMPLE.call((logits, k, p, seed, offset, out))
+    _TOP_K_TOP_P_SAMPLE.call((logits, k, p, traceable_seed(seed), offset, out))
 
 
 def topksoftmax_infinilm(input: Tensor, topk: int, norm: bool, values: Tensor, indices: Tensor) -> None:

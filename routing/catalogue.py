@@ -48,7 +48,8 @@ _VARLEN = "flash_attn_varlen_func"
 _RESHAPE = "reshape_and_cache_flash"
 _ATTENDS = "int32 indices, equal key and value sizes up to 256, last strides 1"
 _WRITES = "int64 slots, equal key and value sizes, last strides 1"
-_ROTATES = "in place, int64 positions, one per token, and both tables halves of one `[cos, sin]` tensor"
+_ROTATES = "never: the replacement needs one joined table. Both run the same kernel"
+_ROTARY_TRAPS = "`is_neox` means the opposite; cos comes first; in place only; int64 positions, one per token"
 _SCALE = "`scale` defaults to 1.0"
 
 _CURRENT_OPS = (
@@ -65,12 +66,13 @@ ENTRIES = (
     _deprecated("paged_attention_prefill", _VARLEN, _ATTENDS, "`seq_lens` is the total; offsets replace it"),
     _deprecated("paged_caching", _RESHAPE, _WRITES, "Caches swap axes 1 and 2; two unused scales are required"),
     _deprecated("kv_caching", None, "never"),
-    _deprecated("rotary_embedding", "rotary_embedding", _ROTATES, "`is_neox` means the opposite; cos comes first"),
+    _deprecated("rotary_embedding", "rotary_embedding", _ROTATES, _ROTARY_TRAPS),
     _deprecated("random_sample", None, "never", "Top-p is a share of the whole vocabulary, not of the top k"),
     _deprecated(
-        "top_k_top_p_sample", "top_k_top_p_sampling_from_logits", "both `k` and `p` given", "Seeds become signed"
+        "top_k_top_p_sample", "top_k_top_p_sampling_from_logits", "both `k` and `p` given",
+        "Seeds become signed; `k` and `p` need one entry per row"
     ),
-    _deprecated("topksoftmax", "topk_softmax", "contiguous tensors, not float64", "Needs a scratch output"),
+    _deprecated("topksoftmax", "topk_softmax", "contiguous tensors, not float64", "Needs an int32 scratch output"),
     _deprecated("gelu", "gelu", traps='`approximate=""` becomes `"none"`'),
     _deprecated("gelutanh", "gelu", traps='Pass `approximate="tanh"`'),
     _deprecated("relu", "relu"),
@@ -80,7 +82,7 @@ ENTRIES = (
     _deprecated("scaled_softmax", "scaled_softmax", traps="The replacement is deprecated too"),
     _deprecated("causal_softmax", "causal_softmax", traps="The replacement is deprecated too"),
     _deprecated("rearrange", "copy", traps="`copy` broadcasts"),
-    _deprecated("zeros", "fill"),
+    _deprecated("zeros", "fill", traps="Pass `value=0.0`"),
     _deprecated("conv", "convolution", traps="`padding` and `stride` swap places"),
     _entry_point(f"{CORE}.paged_attention", "PagedAttention", _KVCACHE, _ATTENDS, _SCALE),
     _entry_point(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ....core.arguments import REQUIRED
+from ....kernels.sampling import traceable_seed
 from ....routing.operators.sampling import (
     RANDOM_SAMPLE,
     TOP_K_TOP_P_SAMPLE,
@@ -40,7 +41,7 @@ def top_k_top_p_sample_infinilm(
     implementation_index: int | None = None,
 ) -> None:
     """Draw a token per row of `logits`: top-k, then top-p over those kept. `k` and `p` may be on the CPU."""
-    TOP_K_TOP_P_SAMPLE.call((logits, k, p, seed, offset, out), stream, implementation_index)
+    TOP_K_TOP_P_SAMPLE.call((logits, k, p, traceable_seed(seed), offset, out), stream, implementation_index)
 
 
 def topksoftmax_infinilm(
