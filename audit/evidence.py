@@ -4,8 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from ..core.decision import Decision
 from ..core.reasons import Reason
+from ..routing.catalogue import CATALOGUE
 from ..routing.records import Figures, Record
 from .text import count
+
+
+def is_legacy(record: Record) -> bool:
+    entry = CATALOGUE.get(record.call.operator)
+    return entry is not None and entry.kind != "current"
 
 
 def total(records: Sequence[Record]) -> Figures:

@@ -3,15 +3,9 @@
 from collections import defaultdict
 from typing import TextIO
 
-from ..routing.catalogue import CATALOGUE
 from ..routing.records import Record
-from .evidence import explanation, reached_by, reasons_of, route_name, total, verification
+from .evidence import explanation, is_legacy, reached_by, reasons_of, route_name, total, verification
 from .text import Printer, Row, count, from_here
-
-
-def is_legacy(record: Record) -> bool:
-    entry = CATALOGUE.get(record.call.operator)
-    return entry is not None and entry.kind != "current"
 
 
 def _rows(records: list[Record]) -> list[Row]:

@@ -1,0 +1,51 @@
+"""The report for a terminal or a log."""
+
+from typing import TextIO
+
+from ..evidence import explanation
+from ..model import Site, shown
+from ..text import Printer, Row
+from .common import Report, label, remarks
+
+_STYLES = {"ready": "green", "blocked": "yellow", "unseen": "dim", "no-replacement": "magenta"}
+
+
+def _row(site: Site, root: str) -> Row:
+    cells = (f"{shown(site.path, root)}:{site.line}", site.entry.name, f"{site.figures.calls:,}", label(site))
+    reasons = explanation(site.reasons) if site.status == "blocked" else []
+    style = "red" if site.is_new or site.figures.mismatches else _STYLES[site.status]
+    return Row(cells, reasons + remarks(site), style)
+
+
+def _section(out: Printer, title: str, lines: list[str]) -> None:
+    if lines:
+        out.heading(title)
+        for line in lines:
+            out.paragraph(line, "  ", "    ")
+
+
+def write(report: Report, file: TextIO) -> None:
+    audit, out = report.audit, Printer(file)
+    if report.remedies:
+        out.line(styled="Remedies" + (f" for {audit.target}" if audit.target else "") + ", best first")
+        for rank, remedy in enumerate(report.remedies, 1):
+            out.paragraph(f"{remedy.title}: {remedy.gain}", f"{rank:>2}. ", "    ")
+            out.details([str(reason) for reason in remedy.reasons])
+        out.line()
+    out.line(styled=report.headline)
+    if report.traffic:
+        out.line(report.traffic)
+    elif audit.sites and not audit.has_ledger:
+        out.line("To see which can move, record a run with `infinishim run` and pass --ledger.")
+    if audit.sites:
+        out.line()
+        out.table("status", [_row(site, audit.root) for site in audit.sites])
+    _section(out, "Unreadable", [f"{shown(path, audit.root)}: {why}" for path, why in audit.unreadable])
+    _section(out, "Notices", audit.notices)
+    _section(out, "Stale in the baseline; --write-baseline drops them", report.stale)
+    if report.comparison:
+        out.heading(report.verdict)
+        for site in report.comparison.new:
+            out.line(f"  {shown(site.path, audit.root)}:{site.line}  {site.entry.name}")
+        for path in report.comparison.unreadable:
+            out.line(f"  {path}  unreadable")

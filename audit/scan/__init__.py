@@ -1,0 +1,86 @@
+"""Read Python and C++ sources for uses of legacy operators. Nothing that is scanned is imported or run."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...routing.records import source_digest
+from .cpp import WORDS, CppScan
+from .findings import LEGACY, Findings
+from .python import PythonScan
+from .source import UnreadableError, decode, read_bytes, unix_lines
+from .walk import CPP, PYTHON, Walk
+
+_ENTRY_POINTS = [entry.name.encode() for entry in LEGACY if entry.kind == "entry-point"]
+_CPP_WORDS = [word.encode() for word, entry in WORDS.items() if entry.kind == "entry-point" and word[-1] != "_"]
+_IN_CORE = re.compile(rb"op\s*::|infinicore")
+
+
+class File(NamedTuple):
+    """A source file that mentions a legacy operator."""
+
+    path: str
+    is_python: bool
+    lines: list[str]
+    digest: str
+    findings: Findings
+
+
+@dataclass
+class Scan:
+    """All paths are absolute."""
+
+    walk: Walk
+    paths: list[str]
+    files: dict[str, File] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+
+def _has_word(data: bytes, word: bytes) -> bool:
+    """`in` is far faster than a regular expression, but finds "rope" in "property"."""
+    return word in data and re.search(word + rb"(?<![^\W]" + word + rb")_?\b", data) is not None
+
+
+def _may_hold_a_site(data: bytes, is_python: bool) -> bool:
+    """A site cannot be written without its operator's name, so most files need no parsing."""
+    if b"_infinilm" in data or b"Infinilm" in data or b"\0" in data:
+        return True
+    if is_python:
+        return b"infinicore" in data and any(_has_word(data, word) for word in _ENTRY_POINTS)
+    return any(_has_word(data, word) for word in _CPP_WORDS) and _IN_CORE.search(data) is not None
+
+
+def _is_python(path: str, data: bytes) -> bool:
+    name = path.lower()
+    if name.endswith(CPP):
+        return False
+    if name.endswith(PYTHON) or re.match(rb"#!.*python", data):
+        return True
+    raise UnreadableError("neither Python nor C++, by its name")
+
+
+def _scan_file(path: str) -> File | None:
+    data = read_bytes(path)
+    is_python = _is_python(path, data)
+    if not _may_hold_a_site(data, is_python):
+        return None
+    text = unix_lines(decode(data, python=is_python).text)
+    try:
+        findings = (PythonScan if is_python else CppScan)(text).findings
+    except RecursionError:
+        raise UnreadableError("nested too deeply") from None
+    return File(path, is_python, text.split("\n"), source_digest(data), findings)
+
+
+def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -> Scan:
+    walk = Walk(paths, exclude)
+    result = Scan(walk, walk.files(), unreadable=walk.unreadable)
+    for path in result.paths:
+        try:
+            if file := _scan_file(path):
+                result.files[path] = file
+        except UnreadableError as error:
+            result.unreadable[path] = str(error)
+    return result

@@ -1,0 +1,83 @@
+"""`infinishim audit`: list every legacy call site, whether it can move, and what to change."""
+
+import enum
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..audit import baseline as baselines
+from ..audit import reports
+from ..audit.join import join
+from ..audit.scan import scan
+from ..audit.text import printable
+from ..audit.writing import write_file
+from ..routing.records import read_ledgers
+from .usage import bad_input, fail
+
+
+class Format(str, enum.Enum):
+    terminal = "terminal"
+    json = "json"
+    markdown = "markdown"
+    sarif = "sarif"
+    html = "html"
+
+
+Paths = Annotated[list[Path], typer.Argument(help="Source files and folders.", metavar="PATH...")]
+Ledgers = Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Recorded calls. May be repeated.")]
+Excludes = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Leave out, as in .gitignore. May be repeated.")
+]
+
+
+def command(
+    paths: Paths,
+    format: Annotated[Format, typer.Option(help="Of the report.")] = Format.terminal,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write it here.")] = None,
+    ledger: Ledgers = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Replay the calls on a provider, such as fa2, or on infiniops.")
+    ] = None,
+    finite_cache: Annotated[
+        bool, typer.Option("--finite-cache", help="For --target: promise no NaN in unused slots.")
+    ] = False,
+    exclude: Excludes = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="Exit 1 on a site not listed here.")] = None,
+    write_baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="List today's sites here.")] = None,
+) -> None:
+    """List the legacy call sites in Python and C++ sources, and say what blocks each."""
+    if finite_cache and target is None:
+        fail("--finite-cache changes how calls are replayed; needs --target")
+    with bad_input():
+        accepted = baselines.load(baseline) if baseline else None
+        reading = read_ledgers(*ledger) if ledger else None
+        audit = join(scan(paths, exclude or ()), reading, target, finite_cache)
+        for path in filter(None, (output, write_baseline)):
+            if str(path.absolute()) in audit.scan.paths and path.exists():
+                fail(f"{path} is one of the scanned sources; needs another name")
+        report = reports.Report(audit, baselines.compare(audit, accepted) if accepted else None)
+        if format is Format.terminal and output is None:
+            reports.write(format.value, report, sys.stdout)
+        else:
+            _deliver(format, report, output)
+        if write_baseline:
+            write_file(write_baseline, baselines.dump(audit))
+            print(f"Wrote the baseline {printable(str(write_baseline))}", file=sys.stderr)
+    if report.comparison and report.comparison.failed:
+        raise typer.Exit(1)
+
+
+def _deliver(format: Format, report: reports.Report, output: Path | None) -> None:
+    """A document is UTF-8 whatever the locale. What a person must not miss goes to stderr as well."""
+    document = io.StringIO()
+    reports.write(format.value, report, document)
+    if output:
+        write_file(output, document.getvalue())
+    else:
+        typer.echo(document.getvalue().encode(), nl=False)
+    lines = [*(f"notice: {notice}" for notice in report.audit.notices), report.verdict]
+    for line in filter(None, [*lines, output and f"{report.headline}. Wrote {output}"]):
+        print(printable(line), file=sys.stderr)
