@@ -1,0 +1,1 @@
+"""Working with an installed InfiniOps or InfiniCore: the wrappers, and its kernels as the router's fallback."""

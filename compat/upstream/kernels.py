@@ -1,0 +1,58 @@
+"""Upstream's own kernels, in the form in which the router falls back on them and verifies against them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...core.call import Call
+from ...core.views import Arguments
+from ...routing.catalogue import Entry
+from ...routing.streams import current_handle
+from ..infinicore import _bridge
+from .limits import CORE_VENDORS, keeps_to_limits
+
+
+class OpsKernel:
+    """An `infini.ops` function. It takes torch tensors, in the contract's order, and a stream."""
+
+    def __init__(self, entry: Entry, function: Callable[..., Any]) -> None:
+        self._function = function
+        operator_class = getattr(sys.modules[entry.module], entry.class_name, None)
+        self._indices = getattr(operator_class, "active_implementation_indices", None)
+
+    def accepts(self, call: Call) -> bool:
+        built_for_device = self._indices is None or bool(self._indices(call.platform.device_type))
+        return built_for_device and keeps_to_limits(call)
+
+    def run(self, args: Arguments) -> None:
+        self._function(*args, stream=current_handle(args[0].device))
+
+
+class CoreKernel:
+    """An `infinicore` function. It takes only its own tensors, and works on its own stream."""
+
+    def __init__(self, entry: Entry, function: Callable[..., Any]) -> None:
+        self._name = entry.name
+        self._function = function
+        self._core = sys.modules["infinicore"]
+
+    def accepts(self, call: Call) -> bool:
+        has_dtypes = all(hasattr(self._core, spec.dtype) for spec in call.tensors)
+        return call.platform.vendor in CORE_VENDORS[self._name] and has_dtypes and keeps_to_limits(call)
+
+    def run(self, args: Arguments) -> None:
+        lent = [_bridge.lend(self._core, arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        _bridge.run_theirs(self._core, args[0].device, lambda: self._call(lent))
+
+    def _call(self, args: list[Any]) -> None:
+        if self._name in ("paged_caching", "kv_caching"):
+            k, v, where, k_cache, v_cache = args
+            self._function(k_cache, v_cache, k, v, where)
+            return
+        *inputs, out = args
+        if self._name == "rope":
+            algos = sys.modules["infinicore.nn.functional"].RopeAlgo
+            inputs[-1] = algos.GPT_J if inputs[-1] else algos.GPT_NEOX
+        self._function(*inputs, out=out)

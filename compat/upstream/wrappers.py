@@ -1,0 +1,138 @@
+"""Put wrappers in the place of upstream's legacy operators, and take them away again."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+from torch.compiler import is_compiling
+
+from ...routing.catalogue import ENTRIES, OPS, Entry
+from ...routing.operators import route_named
+from ..infinicore import _bridge
+from .kernels import CoreKernel, OpsKernel
+
+_COMPAT = __name__.rsplit(".", 2)[0]
+_MISSING = object()
+_TORCH_BEGAN_CPU_ONLY = torch.accelerator.current_accelerator() is None
+
+_replaced: dict[tuple[ModuleType, str], tuple[Any, Any]] = {}
+"""By module and name: what was there, and what we put in its place."""
+
+
+class Wrapper(wrapt.CallableObjectProxy):
+    """One of upstream's functions, with its name, docstring and signature. `_routed` says what a call does."""
+
+    def __init__(self, wrapped: Callable[..., Any], entry: Entry) -> None:
+        super().__init__(wrapped)
+        self._self_entry = entry
+        self._self_stand_in = _stand_in(entry, entry.name)
+        self._self_retired = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A proxy that passed for a function would have torch.compile trace upstream's code instead."""
+        return type(self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickle by name, as a function does, so that it can be handed to a child process."""
+        return _look_up, (self._self_entry.module, self._self_entry.name)
+
+    def __copy__(self) -> "Wrapper":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Wrapper":
+        return self
+
+
+def _routed(function: Callable[..., Any], entry: Entry) -> Wrapper:
+    stand_in = _stand_in(entry, entry.name)
+    core = None if entry.module == OPS else sys.modules["infinicore"]
+
+    class Routed(Wrapper):  # a closure, so that torch.compile need read no attribute through the proxy
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_compiling() and (
+                self._self_retired
+                or (core is not None and _bridge.is_recording(core))
+                or (_TORCH_BEGAN_CPU_ONLY and _is_out_of_reach(args[0] if args else next(iter(kwargs.values()), None)))
+            ):
+                return function(*args, **kwargs)
+            return stand_in(*args, **kwargs)
+
+    return Routed(function, entry)
+
+
+def _is_out_of_reach(tensor: Any) -> bool:
+    """Whether this is upstream's tensor on an accelerator, while torch is a build that has none."""
+    if isinstance(tensor, torch.Tensor) or not hasattr(tensor, "device"):
+        return False
+    return tensor.device.type != "cpu" and torch.accelerator.current_accelerator() is None
+
+
+def _look_up(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _stand_in(entry: Entry, name: str) -> Any:
+    return _look_up(f"{_COMPAT}.{entry.module}", name)
+
+
+def _homes(entry: Entry) -> list[ModuleType]:
+    """The loaded modules in which upstream offers an operator."""
+    parent = "infinicore.ops" if entry.module == "infinicore" else entry.module
+    names = dict.fromkeys((entry.module, parent, f"{parent}.{entry.name}"))
+    return [sys.modules[name] for name in names if sys.modules.get(name) is not None]
+
+
+def _replace(module: ModuleType, name: str, original: Any, replacement: Any) -> None:
+    _replaced[module, name] = original, replacement
+    setattr(module, name, replacement)
+
+
+def _wrapper_for(entry: Entry, function: Callable[..., Any]) -> Wrapper:
+    for original, wrapper in _replaced.values():
+        if original is function and wrapper._self_entry is entry:
+            return wrapper
+    route = route_named(entry.qualified)
+    kernel = OpsKernel if entry.module == OPS else CoreKernel
+    route.upstream = kernel(entry, function)
+    route.clear_cache()
+    return _routed(function, entry)
+
+
+def wrap(package: str) -> None:
+    """Wrap the legacy operators in the modules of upstream's `package` that are loaded. Idempotent."""
+    for entry in ENTRIES:
+        if entry.kind == "current" or not entry.module.startswith(package):
+            continue
+        for module in _homes(entry):
+            if (module, entry.name) in _replaced:
+                continue
+            found = getattr(module, entry.name, None)
+            if callable(found):
+                function = found.__wrapped__ if isinstance(found, Wrapper) else found  # re-exported since wrapped
+                _replace(module, entry.name, function, _wrapper_for(entry, function))
+            elif module.__name__ == OPS:  # this release has retired the operator
+                for name in (entry.name, entry.class_name):
+                    if not hasattr(module, name):
+                        _replace(module, name, _MISSING, _stand_in(entry, name))
+
+
+def restore() -> None:
+    """Undo every `wrap`. A wrapper that someone still holds calls upstream from now on."""
+    for (module, name), (original, replacement) in _replaced.items():
+        if isinstance(replacement, Wrapper):
+            replacement._self_retired = True
+            route = route_named(replacement._self_entry.qualified)
+            route.upstream = None
+            route.clear_cache()
+        if vars(module).get(name) is not replacement:
+            continue  # someone has patched it since, and will want to undo that themselves
+        if original is _MISSING:
+            delattr(module, name)
+        else:
+            setattr(module, name, original)
+    _replaced.clear()
