@@ -103,7 +103,15 @@ def _accept(
         except Exception as error:
             raise ProviderRefusedError(f"preparing a call raised {type(error).__name__}: {error}") from error
 
-    costs = apply_rules(implementation.costs, operation, platform)
+    try:
+        costs = apply_rules(implementation.costs, operation, platform)
+    except Exception as error:
+        refusal = ProviderRefusedError(f"a cost rule raised {type(error).__name__}: {error}")
+
+        def refuse() -> Runner:
+            raise refusal
+
+        return Choice(Decision("canonical", name, dict(refusals)), refuse)
     return Choice(Decision("canonical", name, dict(refusals), costs), prepare)
 
 
