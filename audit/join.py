@@ -17,7 +17,7 @@ from .model import Audit, Site, relative
 from .scan import Scan
 from .text import count
 
-_TOO_MANY_LAYOUTS = Reason(
+TOO_MANY_LAYOUTS = Reason(
     "too-many-layouts",
     "the site had more layouts than the ledger lists; needs each one listed",
     "record shorter runs, each in a process of its own",
@@ -44,7 +44,7 @@ def _on_target(records: Sequence[Record], target: str, finite_cache: bool) -> li
     def judged(record: Record) -> Record:
         decision = decide(record.call)
         proves_nothing = record.mixed and decision.route == "canonical"
-        return replace(record, decision=_refusal(_TOO_MANY_LAYOUTS) if proves_nothing else decision)
+        return replace(record, decision=_refusal(TOO_MANY_LAYOUTS) if proves_nothing else decision)
 
     target_named(target)
     return [judged(record) for record in records]

@@ -79,6 +79,12 @@ class Printer:
         for line in lines:
             self.line(line)
 
+    def section(self, title: str, items: Sequence[str]) -> None:
+        if items:
+            self.heading(title)
+        for item in items:
+            self.paragraph(item, "  ", _INDENT)
+
     def details(self, sentences: Sequence[str]) -> None:
         for sentence in sentences:
             self.paragraph(sentence, _INDENT, _INDENT + "  ")

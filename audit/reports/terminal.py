@@ -17,13 +17,6 @@ def _row(site: Site, root: str) -> Row:
     return Row(cells, reasons + remarks(site), style)
 
 
-def _section(out: Printer, title: str, lines: list[str]) -> None:
-    if lines:
-        out.heading(title)
-        for line in lines:
-            out.paragraph(line, "  ", "    ")
-
-
 def write(report: Report, file: TextIO) -> None:
     audit, out = report.audit, Printer(file)
     if report.remedies:
@@ -40,9 +33,9 @@ def write(report: Report, file: TextIO) -> None:
     if audit.sites:
         out.line()
         out.table("status", [_row(site, audit.root) for site in audit.sites])
-    _section(out, "Unreadable", [f"{shown(path, audit.root)}: {why}" for path, why in audit.unreadable])
-    _section(out, "Notices", audit.notices)
-    _section(out, "Stale in the baseline; --write-baseline drops them", report.stale)
+    out.section("Unreadable", [f"{shown(path, audit.root)}: {why}" for path, why in audit.unreadable])
+    out.section("Notices", audit.notices)
+    out.section("Stale in the baseline; --write-baseline drops them", report.stale)
     if report.comparison:
         out.heading(report.verdict)
         for site in report.comparison.new:

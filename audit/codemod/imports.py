@@ -1,0 +1,160 @@
+"""Name the canonical operators at rewritten sites, and edit the imports to match."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ...routing.catalogue import OPS, Entry
+from ..scan.python_names import end, start
+from ..scan.spellings import FALLBACKS, SHIM, SPELLINGS
+from .document import Document, Edit, identifiers, unused_name
+from .fixer import decline
+
+
+class Imports:
+    """Of one module. `callee` may decline a site, and changes nothing; `accept` then books what it needs."""
+
+    def __init__(self, document: Document, is_package: bool) -> None:
+        self._document, self._names = document, document.scan.names
+        self._is_package = is_package
+        self._taken = identifiers(document.scan.tree)
+        self._rewritten: dict[ast.ImportFrom, dict[ast.Name, Entry]] = defaultdict(dict)
+        self._added: dict[str, ast.expr] = {}
+
+    def callee(self, node: ast.expr, entry: Entry) -> str:
+        """The expression that names `entry`'s replacement, where `node` named `entry`."""
+        spellings = {meaning.name for meaning in self._names.meanings(node)}
+        if any(SPELLINGS.get(name) != entry for name in spellings):
+            raise decline("ambiguous", "the name may stand for something else too; needs one meaning")
+        if any(name.startswith(FALLBACKS) for name in spellings):
+            raise decline("direct-fallback", "it calls infinishim.legacy; needs to call infini.ops")
+        if entry.kind == "entry-point":
+            if not all(name.startswith(SHIM) for name in spellings):
+                raise decline(
+                    "stream",
+                    "infinicore runs on its own stream and records its own graphs, and infini.ops does neither",
+                    "rewrite it by hand, and pass that stream",
+                )
+            return f"{self._ops_module(node)}.{entry.replacement}"
+        source = self._document.source(node)
+        if isinstance(node, ast.Attribute) and node.attr == entry.name and self._is_module(node.value):
+            return source.removesuffix(entry.name) + str(entry.replacement)
+        if isinstance(node, ast.Call) and len(node.args) == 2 and entry.name in source:  # getattr
+            return source.replace(entry.name, str(entry.replacement))
+        if statement := self._import_of(node):
+            return self._local_name(statement, entry)
+        raise decline("alias", "it is called through an alias; needs to be called by its own name")
+
+    def check_torch(self, at: ast.expr) -> None:
+        if any(binding.value != "torch" for binding in self._names.bindings("torch", at)):
+            raise decline("name-taken", "the name torch is not only the module here; needs to be")
+
+    def accept(self, node: ast.expr, entry: Entry, needs_torch: bool) -> None:
+        if needs_torch and not self._is_sure("torch", "torch", node):
+            self._added.setdefault("import torch", node)
+        if entry.kind == "entry-point":
+            if not self._is_sure(name := self._ops_module(node), SHIM + OPS, node):
+                self._added.setdefault(f"from {SHIM}infini import {_as('ops', name)}", node)
+        elif isinstance(node, ast.Name) and (statement := self._import_of(node)):
+            self._rewritten[statement][node] = entry
+
+    def edits(self) -> Iterator[Edit]:
+        for line, first_user in sorted(self._added.items(), reverse=True):
+            yield self._at_the_top(line, first_user)
+        for statement, users in self._rewritten.items():
+            yield from self._reimport(statement, users)
+
+    def _is_module(self, node: ast.expr) -> bool:
+        return all(meaning.name in (OPS, SHIM + OPS) for meaning in self._names.meanings(node))
+
+    def _is_sure(self, name: str, module: str, at: ast.expr) -> bool:
+        """Whether `name` has been imported as `module` by the time `at` runs, and not only for a type checker."""
+        bindings = self._names.bindings(name, at)
+        return all(binding.value == module for binding in bindings) and any(
+            binding.block and binding.after <= start(at) <= binding.block[1] for binding in bindings
+        )
+
+    def _ops_module(self, at: ast.expr) -> str:
+        known = (name for name in sorted(self._names.module.bindings) if self._is_sure(name, SHIM + OPS, at))
+        return next(known, None) or unused_name("infini_ops" if "ops" in self._taken else "ops", self._taken)
+
+    def _import_of(self, node: ast.expr) -> ast.ImportFrom | None:
+        bindings = self._names.bindings(node.id, node) if isinstance(node, ast.Name) else []
+        return bindings[0].node if len(bindings) == 1 and isinstance(bindings[0].node, ast.ImportFrom) else None
+
+    def _local_name(self, statement: ast.ImportFrom, entry: Entry) -> str:
+        """The replacement's own name, unless that means something else in this module, or a star may bring it."""
+        name = str(entry.replacement)
+        scopes = {self._names.module, *self._names.reads.values()}
+        meanings = {binding.value for scope in scopes for binding in scope.bindings.get(name, ())}
+        starred = any(each is not statement and each.names[0].name == "*" for each in self._names.imports)
+        is_free = name not in self._taken or meanings == {f"{statement.module}.{name}"}
+        return name if is_free and not starred else unused_name(f"infini_{name}", self._taken)
+
+    def _at_the_top(self, line: str, first_user: ast.expr) -> Edit:
+        document, body = self._document, self._document.scan.tree.body
+        earlier = [each for each in body if end(each)[0] < first_user.lineno]
+        imports = [each for each in earlier if isinstance(each, ast.Import | ast.ImportFrom)]
+        if imports or (earlier and ast.get_docstring(document.scan.tree) is not None):
+            last = (imports or body[:1])[-1]
+            number = max(end(each)[0] for each in body if each.lineno <= end(last)[0])
+        else:
+            number = min(start(each)[0] for each in (body[0], *getattr(body[0], "decorator_list", ()))) - 1
+        return Edit(document.after_line(number), document.after_line(number), line + document.newline(first_user))
+
+    def _reimport(self, statement: ast.ImportFrom, users: dict[ast.Name, Entry]) -> Iterator[Edit]:
+        document = self._document
+        wanted = {
+            node.id: _as(str(each.replacement), self._local_name(statement, each)) for node, each in users.items()
+        }
+        if statement.names[0].name == "*":
+            line = f"from {statement.module} import {', '.join(sorted(set(wanted.values())))}"
+            at = document.start(statement)
+            yield Edit(at, at, line + self._gap(statement, "; "))
+            return
+        present = {_as(alias.name, alias.asname or alias.name) for alias in statement.names}
+        for alias in statement.names:
+            old = alias.asname or alias.name
+            if old not in wanted:
+                continue
+            new, stays = wanted[old], self._is_still_needed(old, statement, users)
+            first, last = document.start(alias), document.end(alias)
+            if new not in present:
+                yield Edit(first, first, f"{new},{self._gap(alias)}") if stays else Edit(first, last, new)
+            elif not stays:
+                yield self._removal(alias, statement)
+            present.add(new)
+
+    def _gap(self, node: ast.AST, within_a_line: str = " ") -> str:
+        """What to put between `node` and something inserted before it."""
+        lead = self._document.lead(node)
+        return within_a_line if lead.strip() else self._document.newline(node) + lead
+
+    def _removal(self, alias: ast.alias, statement: ast.ImportFrom) -> Edit:
+        """With its comma, and with its line if it has that to itself."""
+        document = self._document
+        first, last, lead = document.start(alias), document.end(alias), document.lead(alias)
+        rest = document.text[last : document.after_line(end(alias)[0])]
+        if not lead.strip() and rest.strip() in ("", ",") and end(alias)[0] < end(statement)[0]:
+            return Edit(first - len(lead), last + len(rest), "")
+        if before := re.search(r",[ \t]*$", lead):
+            return Edit(first - len(before[0]), last, "")
+        return Edit(first, last + len(rest) - len(rest.lstrip(", \t")), "")
+
+    def _is_still_needed(self, name: str, statement: ast.ImportFrom, users: dict[ast.Name, Entry]) -> bool:
+        """By a site that is left alone, or by another module that may import it from this one."""
+        if self._is_package and statement in self._document.scan.tree.body:
+            return True
+        for node in ast.walk(self._document.scan.tree):
+            if isinstance(node, ast.Constant) and node.value == name:  # as in __all__
+                return True
+            if isinstance(node, ast.Name) and node.id == name and node not in users:
+                bindings = self._names.bindings(name, node) if node in self._names.reads else None
+                if isinstance(node.ctx, ast.Del) or any(binding.node is statement for binding in bindings or ()):
+                    return True
+        return False
+
+
+def _as(name: str, local: str) -> str:
+    return name if name == local else f"{name} as {local}"

@@ -1,0 +1,30 @@
+"""Arrange a canonical call so that each legacy argument is still evaluated once, and in its turn."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .fixer import SLOT, Canonical
+
+
+class Arrangement(NamedTuple):
+    hoisted: Sequence[str]
+    """The legacy arguments to assign to locals first."""
+    order: list[str]
+    """Of the canonical arguments."""
+
+
+def arrange(canonical: Canonical, active: Sequence[str]) -> Arrangement:
+    """With the fewest locals. `active` names the legacy arguments that may have effects, in their order."""
+    texts = {name: str(value) for name, value in canonical.arguments.items()}
+    outside = SLOT.findall("".join([*canonical.made.values(), *canonical.before, canonical.result]))
+    for count in range(len(active)):
+        inline = list(active[count:])
+        slots = {name: [slot for slot in SLOT.findall(text) if slot in inline] for name, text in texts.items()}
+        # Statements would run between the arguments before them and those after.
+        if canonical.before or any(slot in inline for slot in outside):
+            continue
+        holders = iter(sorted((name for name in texts if slots[name]), key=lambda name: inline.index(slots[name][0])))
+        order = [next(holders) if slots[name] else name for name in texts]
+        if [slot for name in order for slot in slots[name]] == inline:
+            return Arrangement(active[:count], order)
+    return Arrangement(active, list(texts))
