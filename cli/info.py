@@ -2,6 +2,7 @@
 
 import platform as python
 import warnings
+from collections import Counter
 from importlib import metadata
 from typing import TYPE_CHECKING, Annotated
 
@@ -130,17 +131,17 @@ def _check(console: Console, name: str, only: list[str], device: str) -> None:
     if provider is None or problems:
         fail(f"{name} cannot run on {device}: {'; '.join(problems)}")
 
-    table, outcomes = _table("Case", "Page", "Result", "Error", "Notes"), []
+    table, outcomes = _table("Case", "Page", "Result", "Error", "Notes"), Counter[str]()
     with Console(stderr=True).status("") as status:
         for done, case in enumerate(cases):
             status.update(f"{done + 1} of {len(cases)}: {case.name}")
             result = conformance.check(provider, case, device)
             table.add_row(*_row(case.name, result))
-            outcomes.append(result.outcome)
+            outcomes[result.outcome] += 1
     _show_machine(console, device)
     console.print(f"Provider: {', '.join(filter(None, (name, registry.status(name).version)))}")
     _print(console, table)
-    passed, failed, refused, skipped = map(outcomes.count, ("pass", "FAIL", "refused", "skipped"))
+    passed, failed, refused, skipped = (outcomes[word] for word in ("pass", "FAIL", "refused", "skipped"))
     console.print(f"{passed} passed, {failed} failed, {refused} refused, {skipped} skipped")
     if failed:
         raise typer.Exit(1)

@@ -1,7 +1,6 @@
 """Whether a provider can run on a device at all."""
 
 from ...core import detect
-from ...core.describe import describe
 from ..providers import registry
 from ..providers.provider import apply_rules
 from .inputs import AttentionCase, CacheWriteCase
@@ -17,7 +16,7 @@ def obstacles(name: str, device: str) -> list[str]:
     # Rules state the device too, and want an operation to look at.
     for case in (AttentionCase(""), CacheWriteCase("")):
         inputs = case.build(page_size=256, seed=0)
-        op = inputs.operation({key: describe(key, at, t) for at, (key, t) in enumerate(inputs.tensors.items())})
+        op = inputs.operation(inputs.tensors)
         if implementation := provider.implementation_of(op):
             try:
                 reasons = apply_rules(implementation.rules, op, platform)

@@ -95,7 +95,7 @@ def _run(choice: Choice, case: Case, page_size: int, inputs: Inputs, placed: Pla
     seen = watch(lambda: run(placed.args), placed.tensors, platform)
     problems = [f"undeclared {code}: {evidence}" for code, evidence in seen.items() if code not in declared]
 
-    expected = _reference(inputs, placed)
+    expected = _reference(inputs)
     problems += _differences(expected, inputs, placed, _TOLERANCE[case.dtype])
     if case.replayed and not problems and "host-sync" not in declared and placed.args[0].is_cuda:
         _replay(run, other, inputs, placed)
@@ -116,12 +116,12 @@ def _replay(run: Runner, captured: Inputs, replayed: Inputs, placed: Placed) -> 
     torch.cuda.synchronize()
 
 
-def _reference(inputs: Inputs, placed: Placed) -> dict[str, Tensor]:
+def _reference(inputs: Inputs) -> dict[str, Tensor]:
     """Every tensor as it should be after the call. On the host, so in float64 whatever the device has."""
     tensors = {name: tensor.clone() if name in inputs.outputs else tensor for name, tensor in inputs.tensors.items()}
-    run = placed.operation.prepare_reference(CPU)
+    run = inputs.operation(tensors).prepare_reference(CPU)
     if run is None:
-        raise TypeError(f"{type(placed.operation).__name__} has no reference")
+        raise TypeError("the case's operation has no reference")
     run(tuple(tensors.values()))
     return tensors
 

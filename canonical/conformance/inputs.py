@@ -1,5 +1,6 @@
 """Build the tensors of a case, on the host."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ...core.describe import describe
 from ...core.operation import Operation
 from ...core.specs import TensorSpec
 from ...kernels.attention import Attention
@@ -23,15 +25,18 @@ class Inputs:
     """One call. Tensors are named after the fields of its operation, and stand among its arguments in order."""
 
     tensors: dict[str, Tensor]
-    operation: Callable[[dict[str, Any]], Operation]
-    """From each tensor's spec."""
+    from_specs: Callable[[dict[str, Any]], Operation]
     outputs: tuple[str, ...]
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """For the tensors that must not be contiguous on the device."""
 
+    def operation(self, tensors: Mapping[str, Tensor]) -> Operation:
+        """A new description of the call, on its own tensors or on copies of them."""
+        return self.from_specs({name: describe(name, at, t) for at, (name, t) in enumerate(tensors.items())})
+
 
 @dataclass(frozen=True)
-class Case:
+class Case(ABC):
     """What every case states. A case is tried with each of `page_sizes` until the provider takes one."""
 
     name: str
@@ -45,9 +50,9 @@ class Case:
     replayed: bool = False
     """Whether to take the result from a graph captured with other values, where the provider allows one."""
 
+    @abstractmethod
     def build(self, page_size: int, seed: int) -> Inputs:
         """Every seed gives the same metadata and other values."""
-        raise NotImplementedError
 
     def _random(self, generator: torch.Generator, *shape: int) -> Tensor:
         values = torch.randn(*shape, self.head_dim, generator=generator, dtype=torch.float32, device="cpu")

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ...core.describe import describe
 from .inputs import Inputs
 
 _MARGIN = 256
@@ -26,9 +25,7 @@ class Placed:
                 self._marked[name] = memory.fill_(_MARK)
             self.tensors[name] = memory.as_strided(host.shape, strides, _MARGIN)
         self.args = tuple(self.tensors.values())
-        self.operation = inputs.operation(
-            {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(self.tensors.items())}
-        )
+        self.operation = inputs.operation(self.tensors)
         self.load(inputs)
 
     def load(self, inputs: Inputs) -> None:

@@ -27,9 +27,10 @@ _PARAMETERS = (
     "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
     "int value_antiquant_mode=0, bool softmax_lse_flag=False"
 )
+_NAME = "npu_fused_infer_attention_score"
 SCHEMAS = {
-    "": f"npu_fused_infer_attention_score({_PARAMETERS}) -> (Tensor, Tensor)",
-    ".out": f"npu_fused_infer_attention_score.out({_PARAMETERS}, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)",
+    "": f"{_NAME}({_PARAMETERS}) -> (Tensor, Tensor)",
+    ".out": f"{_NAME}.out({_PARAMETERS}, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)",
 }
 
 calls = []
@@ -145,9 +146,8 @@ def _simulate(
         keys = _paged_keys(key, value, block_table, block_size, lengths, kv_heads, size, decode)
     results = [_attend(q, *kv, scale, mode, atten_mask) for q, kv in zip(queries, keys, strict=True)]
     out, lse = (torch.cat(parts) for parts in zip(*results, strict=True))
-    return out.to(query.dtype).reshape(query.shape), lse.reshape(
-        *query.shape[:-1], 1
-    ) if softmax_lse_flag else torch.zeros(1)
+    lse = lse.reshape(*query.shape[:-1], 1) if softmax_lse_flag else torch.zeros(1)
+    return out.to(query.dtype).reshape(query.shape), lse
 
 
 def _default(query, key, value, **options):
@@ -168,7 +168,7 @@ def _into(query, key, value, *, out, workspace=None, **options):
 _LIBRARY = torch.library.Library("cann_simulator", "DEF")
 for _overload, _function in (("", _default), (".out", _into)):
     _LIBRARY.define(SCHEMAS[_overload])
-    _LIBRARY.impl(f"npu_fused_infer_attention_score{_overload}", _function, "CPU")
+    _LIBRARY.impl(_NAME + _overload, _function, "CPU")
 
 torch_npu = types.ModuleType("torch_npu")
 """To stand in `sys.modules`."""

@@ -20,10 +20,11 @@ _multiple_of_16 = head_dim_multiple(16)
 
 
 def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
+    if op.alibi is not None:
+        yield unsupported("ALiBi slopes", "alibi")
     # CANN has a band mode, but ignores it when decoding and does not say whether a query counts towards it.
     windowed = op.window_left >= 0 or (op.window_right > 0 and not op.is_decode)
     for used, feature in (
-        (op.alibi, "ALiBi slopes"),
         (op.softcap, "softcap"),
         (windowed, "a sliding window"),
         (op.k_new, "new keys to append"),
@@ -84,6 +85,8 @@ def _cache(op: Attention, platform: Platform) -> Iterator[Reason]:
 
 def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
     yield Reason("host-sync", "reads the lengths on the host, once")
+    if op.cu_q is not None:
+        yield Reason("copy", "joins the query offsets and the key lengths for that one read")
     if op.table is not None:
         yield Reason("copy", f"copies the used part of {op.table.name}, to replace its padding")
         yield Reason(
