@@ -22,10 +22,15 @@ from ..core.views import Arguments
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
+_KNOWN_KERNELS = ((3, 3), (3, 7))
+"""The first and last Triton release whose compiled kernels `_bind` knows how to call."""
 _KNOWN_LAUNCHER = (3, 6)
-"""The Triton release whose C launcher `_bind` calls directly."""
+"""The release in which it goes on to the C function underneath."""
 _STREAM = 3
-"""Where that launcher takes the stream: behind the three sizes of the grid."""
+"""Where both take the stream: behind the three sizes of the grid."""
+
+_VARIANTS: dict[object, dict[Hashable, Any]] = {}
+"""Each kernel's compiled variants or, for one that did not fit, the arguments of `OutOfResources`."""
 
 Config = TypeVar("Config")
 Built = TypeVar("Built")
@@ -98,12 +103,8 @@ class Launch:
         return contextlib.nullcontext() if self._index < 0 else torch.cuda.device(self._index)
 
     def _compile(self) -> Any:
-        rules, variants = _kernel_state(self.kernel)
-        key = (
-            self._index,
-            *self.options.items(),
-            *[rule(v) for rule, v in zip(rules, self._values, strict=True)],
-        )
+        variants = _VARIANTS.setdefault(self.kernel.fn, {})
+        key = (self._index, *self.options.items(), *_variant_key(self.kernel, self._values))
         compiled = variants.get(key)
         if compiled is None:
             values = [_Pointer(v) if type(v) is TensorSpec else v for v in self._values]
@@ -120,17 +121,15 @@ class Launch:
 
     def _bind(self) -> None:
         """Put the launcher's own parameters ahead of the kernel's, if this Triton's are known."""
-        compiled = self.compiled
+        compiled, (oldest, newest) = self.compiled, _KNOWN_KERNELS
         launcher = compiled.run
-        if TRITON_VERSION != _KNOWN_LAUNCHER or type(launcher).__name__ != "CudaLauncher":
+        if not oldest <= TRITON_VERSION <= newest or type(launcher).__name__ != "CudaLauncher":
             return
-        if launcher.global_scratch_size or launcher.profile_scratch_size:
-            return
-        head = [
-            *self.grid, 0, compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl,
-            None, None, compiled.packed_metadata, None, None, None,
-        ]  # fmt: skip
-        self._direct = launcher.launch
+        self._direct, head = launcher, [*self.grid, 0, compiled.function]
+        if TRITON_VERSION == _KNOWN_LAUNCHER and not launcher.global_scratch_size + launcher.profile_scratch_size:
+            self._direct = launcher.launch
+            head += [launcher.launch_cooperative_grid, launcher.launch_pdl, None, None]
+        head += [compiled.packed_metadata, None, None, None]  # Without Triton's profiling hooks.
         self._values = head + self._values
         self._tensors = [(at + len(head), position) for at, position in self._tensors]
 
@@ -186,31 +185,18 @@ def _device_index(device: str) -> int:
     return -1 if parsed.type == "cpu" else parsed.index or 0
 
 
-_Rule = Callable[[Any], Hashable]
-_STATE: dict[object, tuple[list[_Rule], dict[Hashable, Any]]] = {}
-
-
-def _kernel_state(kernel: Any) -> tuple[list[_Rule], dict[Hashable, Any]]:
-    """What each parameter of a kernel contributes to the choice of a variant, and the variants so far."""
-    if kernel.fn not in _STATE:
-        rules = [_exact if p.is_constexpr else _kind if p.do_not_specialize else _class for p in kernel.params]
-        _STATE[kernel.fn] = (rules, {})
-    return _STATE[kernel.fn]
-
-
-def _exact(value: Any) -> Hashable:
-    return value
-
-
-def _kind(value: Any) -> Hashable:
-    kind = type(value)
-    if kind is int:
-        return -(2**31) <= value < 2**31
-    return value.dtype if kind is TensorSpec else kind
-
-
-def _class(value: Any) -> Hashable:
-    kind = type(value)
-    if kind is int:
-        return -(2**31) <= value < 2**31, value == 1, value % 16 == 0
-    return (value.dtype, not value.misalignment) if kind is TensorSpec else kind
+def _variant_key(kernel: Any, values: list[Any]) -> list[Hashable]:
+    """All that Triton looks at when it picks a kernel's variant for `values`."""
+    key: list[Hashable] = []
+    for parameter, value in zip(kernel.params, values, strict=True):
+        kind = type(value)
+        if value is None or parameter.is_constexpr:
+            key.append(value)
+        elif kind is int:
+            narrow = -(2**31) <= value < 2**31
+            key.append(narrow if parameter.do_not_specialize else (narrow, value == 1, value % 16 == 0))
+        elif kind is TensorSpec:
+            key.append(value.dtype if parameter.do_not_specialize else (value.dtype, not value.misalignment))
+        else:
+            key.append(kind.__name__)
+    return key

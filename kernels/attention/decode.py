@@ -60,6 +60,8 @@ def _tilings(op: Attention, platform: Platform, queries: int) -> Iterator[_Tilin
     rows = max(MIN_ROWS, min(padded(op.group * queries), MAX_ROWS, _REGISTER_TILE // padded(op.value_dim)))
     shared_memory = platform.shared_memory or 96 * 1024
     tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2)
+    if not (op.k.last_is_dense and op.v.last_is_dense and op.k.is_aligned and op.v.is_aligned):
+        tile_bytes //= 4  # Narrow loads go through registers.
     fitting = padded(tile_bytes // ((op.head_dim + op.value_dim) * op.k.itemsize) + 1) // 2
     keys = min(max(fitting, 32), 256, _REGISTER_TILE // rows)
     stages = min(3, profile_of(platform).max_stages)

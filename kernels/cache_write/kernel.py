@@ -1,5 +1,7 @@
 """The cache write as one Triton kernel: a program copies some heads of one token."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -25,7 +27,7 @@ def prepare(op: CacheWrite, platform: Platform) -> Launch:
     threads = min(block_heads * width // _PER_THREAD, profile.cache_write_threads)
     unit = stride_unit(*op.data)
     overlap = overlap_options(platform)
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, spec in zip(("k", "v", "k_cache", "v_cache"), op.data, strict=True):
         axes = ("token", "head") if spec.ndim == 3 else ("page", "slot", "head")
         tensors |= {f"{name}_{axis}": stride // unit for axis, stride in zip(axes, spec.strides, strict=False)}

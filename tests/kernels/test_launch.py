@@ -36,10 +36,9 @@ def gathered(source, factor=None):
     return run, args[2]
 
 
-@pytest.mark.parametrize("known_launcher", [True, False])
-def test_each_alignment_stride_and_dtype_gets_a_variant_that_suits_it(monkeypatch, known_launcher):
-    if not known_launcher:
-        monkeypatch.setattr(launch, "TRITON_VERSION", (3, 1))
+@pytest.mark.parametrize("release", [launch.TRITON_VERSION, (3, 3), (3, 1)])
+def test_each_alignment_stride_and_dtype_gets_a_variant_that_suits_it(monkeypatch, release):
+    monkeypatch.setattr(launch, "TRITON_VERSION", min(release, launch.TRITON_VERSION))
     memory = torch.randn(512, device=DEVICE)
     for source in (memory, memory[1:], memory[::3], memory[::16], memory.half()):
         assert torch.equal(gathered(source)[1], source)
