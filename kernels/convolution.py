@@ -48,7 +48,7 @@ def convolve(
         # The public functions take TF32 from a process-wide switch; this one takes it per call.
         result = torch._convolution(
             widened(input), widened(weight), None if bias is None else widened(bias), stride, padding, dilation,
-            transposed=False, output_padding=(0,) * axes, groups=groups, benchmark=False, deterministic=True,
+            transposed=False, output_padding=(0,) * axes, groups=groups, benchmark=False, deterministic=False,
             cudnn_enabled=torch.backends.cudnn.enabled, allow_tf32=False,
         )  # fmt: skip
         out.copy_(result)

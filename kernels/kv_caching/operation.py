@@ -40,11 +40,14 @@ class DenseWrite(TritonOperation):
 
         def run(args: Arguments) -> None:
             k, v, starts, k_cache, v_cache = tensors(args)
-            places = starts.long()[:, None] + torch.arange(self.tokens, device=k.device)
-            seq, token = ((places >= 0) & (places < self.capacity)).nonzero(as_tuple=True)
-            place = places[seq, token]
-            k_cache[seq, :, place] = k[seq, :, token]
-            v_cache[seq, :, place] = v[seq, :, token]
+            starts = starts.long()[:, None]
+            seq = torch.arange(len(k), device=k.device)[:, None]
+            # A window that lies inside the cache is rewritten whole, so nothing is counted on the host.
+            places = starts.clamp(0, self.capacity - self.tokens) + torch.arange(self.tokens, device=k.device)
+            tokens = (places - starts).clamp(0, self.tokens - 1)
+            is_new = (starts + tokens == places)[..., None, None]
+            for new, cache in ((k, k_cache), (v, v_cache)):
+                cache[seq, :, places] = torch.where(is_new, new[seq, :, tokens], cache[seq, :, places])
 
         return run
 
@@ -58,8 +61,6 @@ class DenseWrite(TritonOperation):
 
     def torch_costs(self, platform: Platform) -> Iterator[Reason]:
         yield Reason("copy", "gathers the new tokens before it writes them")
-        if platform.is_accelerator:
-            yield Reason("host-sync", "counts the tokens that fit the cache on the host")
 
     def prepare_check(self, thorough: bool) -> Runner:
         meaning = f"so that {self.tokens} new tokens fit a cache of {self.capacity}"
