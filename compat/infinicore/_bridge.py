@@ -1,11 +1,13 @@
 """Share tensors with an installed InfiniCore, and keep its stream in order with torch's."""
 
+import contextlib
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,6 +19,9 @@ from ..aliases import is_stand_in
 
 _originals: ContextVar[dict[int, Any]] = ContextVar("originals")
 """During a call, upstream's own tensors by the id of their torch views."""
+
+_views: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+"""An upstream tensor never changes its layout, and reading that takes longer than routing a call."""
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -38,6 +43,19 @@ def is_recording(upstream: Any) -> bool:
 def dtype_of(upstream: Any, dtype: torch.dtype) -> Any:
     """Upstream's dtype of the same name, or None."""
     return getattr(upstream, str(dtype).removeprefix("torch."), None)
+
+
+def _view_of(tensor: Any) -> torch.Tensor:
+    try:
+        view = _views[tensor]
+        if view.data_ptr() == tensor.data_ptr():
+            return view
+    except (KeyError, TypeError):  # new, or of a class that cannot be a weak key
+        pass
+    view = as_torch(tensor)
+    with contextlib.suppress(TypeError):
+        _views[tensor] = view
+    return view
 
 
 def lend(upstream: Any, tensor: torch.Tensor) -> Any:
@@ -103,16 +121,20 @@ def run_theirs(upstream: Any, device: torch.device, work: Callable[[], object]) 
 def run_ours(upstream: Any, route: Route, args: Arguments) -> None:
     """Route a call that has upstream's tensors among its arguments, as if it ran on upstream's stream."""
     try:
-        views = tuple(as_torch(arg) if isinstance(arg, upstream.Tensor) else arg for arg in args)
+        views = tuple([_view_of(arg) if isinstance(arg, upstream.Tensor) else arg for arg in args])
     except TypeError:
         route.resolve(args)  # names the argument that torch cannot view
         raise
-    originals = {id(view): arg for view, arg in zip(views, args, strict=True) if view is not arg}
-    device = next(view.device for view in views if id(view) in originals)
+    originals, mixed = {}, False
+    for view, arg in zip(views, args, strict=True):
+        if view is not arg:
+            originals[id(view)], device = arg, view.device
+        elif isinstance(arg, torch.Tensor):
+            mixed = True
     handle = _stream_of(upstream, device)
     token = _originals.set(originals)
     try:
-        if handle is None or any(isinstance(arg, torch.Tensor) for arg in args):
+        if handle is None or mixed:
             _torch_waits(upstream, device, handle)
             route.call(views)
             _upstream_waits(device, handle)

@@ -10,6 +10,7 @@ class device:
     index: int
 
     def __init__(self, type: "str | device | torch.device | None" = "cpu", index: int | None = None) -> None:
+        number: int | None
         if isinstance(type, device | torch.device):
             kind, number = type.type, type.index
         elif isinstance(type, str) or type is None:

@@ -55,7 +55,7 @@ class Tensor:
         return self._underlying.data_ptr()
 
     def permute(self, dims: Sequence[int]) -> "Tensor":
-        return self._view(self._underlying.permute(dims))
+        return self._view(self._underlying.permute(list(dims)))
 
     def view(self, shape: Sequence[int]) -> "Tensor":
         return self._view(self._underlying.view(shape))

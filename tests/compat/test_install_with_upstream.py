@@ -1,11 +1,13 @@
 """`install()` where upstream is installed, against simulators of its two packages."""
 
 import copy
+import gc
 import importlib
 import inspect
 import pickle
 import sys
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -237,6 +239,14 @@ def test_upstream_tensors_in_give_an_upstream_tensor_out(core):
         assert type(out) is core.Tensor
         assert_matches(out.values, batch.expected())
     assert core.calls == []
+
+
+def test_routing_does_not_keep_upstreams_tensors_alive(core):
+    inputs = theirs(core, decode_batch()[1][:-1])
+    alive = weakref.ref(core.paged_attention(*inputs))
+    core.sync_stream()
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.parametrize("mixed", [False, True])
