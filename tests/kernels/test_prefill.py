@@ -48,7 +48,7 @@ def test_ragged_batch_with_empty_and_overlong_queries_matches(run):
     assert not batch.out[71:76].any()
 
 
-@pytest.mark.parametrize("page_size", [1, 16, 24, 48, 256])
+@pytest.mark.parametrize("page_size", [1, 16, 20, 48, 256])
 def test_any_page_size_keeps_unused_slots_out_of_the_answer(run, page_size):
     batch = batch_of([5, 20], [5, 150], page_size=page_size, token_major=page_size > 20)
     run(paged_fields(batch))
@@ -62,9 +62,7 @@ def test_any_group_size_matches(run, heads, kv_heads):
     assert_matches(batch.out, batch.expected())
 
 
-@pytest.mark.parametrize(
-    "sizes", [(5, 3), (80, 80), (100, 100), (192, 128), (256, 256), (576, 512), (1100, 600)]
-)
+@pytest.mark.parametrize("sizes", [(5, 3), (80, 80), (100, 100), (192, 128), (256, 256), (576, 512), (1100, 600)])
 def test_any_head_size_matches(run, sizes):
     batch = batch_of([6], [70], head_dim=sizes[0], value_dim=sizes[1])
     run(paged_fields(batch))
@@ -109,6 +107,12 @@ def test_packed_keys_match(run):
     assert_matches(batch.out, batch.expected())
 
 
+def test_cache_with_no_pages_gives_zeros(run):
+    batch = batch_of([5], [20])
+    run(paged_fields(batch, k=batch.k_paged[:0], v=batch.v_paged[:0]))
+    assert not batch.out.any()
+
+
 def test_dense_cache_honours_rows_and_left_padding(run):
     batch = batch_of([35] * 3, [150, 0, 40])
     lse = new_lse(3, 2, 35)
@@ -121,11 +125,7 @@ def test_dense_cache_honours_rows_and_left_padding(run):
 def test_each_sequence_may_have_its_own_slopes(run):
     batch = batch_of([4, 4], [20, 20])
     slopes = torch.rand(2, 2, device=DEVICE)
-    run(
-        dense_fields(
-            batch, [0, 1], [0, 0], alibi=slopes, batch_idx=None, leftpad=None, kv_lens=None, kv_len=20
-        )
-    )
+    run(dense_fields(batch, [0, 1], [0, 0], alibi=slopes, batch_idx=None, leftpad=None, kv_lens=None, kv_len=20))
     for b in range(2):
         assert_matches(batch.out[4 * b : 4 * b + 4], batch.expected(slopes=slopes[b])[4 * b : 4 * b + 4])
 

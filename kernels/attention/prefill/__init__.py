@@ -8,10 +8,14 @@ call's tensors is read or written.
 
 from ....core.platform import Platform
 from ....core.views import Runner
+from ...launch import TRITON_VERSION
 from ..operation import Attention
 from . import portable
 
 __all__ = ["prepare"]
+
+_TESTED_GLUON = (3, 6)
+"""The Triton release that the Hopper kernel has run on. Its language, Gluon, changes between releases."""
 
 
 def prepare(op: Attention, platform: Platform, skip_short: int = 0) -> Runner:
@@ -19,4 +23,9 @@ def prepare(op: Attention, platform: Platform, skip_short: int = 0) -> Runner:
 
     Keys in `op.k_new` must be in the cache, and rotary applied to the queries, before it runs.
     """
+    if (platform.vendor, platform.capability) == ("nvidia", (9, 0)) and TRITON_VERSION == _TESTED_GLUON:
+        from . import hopper
+
+        if hopper.accepts(op):
+            return hopper.prepare(op, platform, skip_short)
     return portable.prepare(op, platform, skip_short)

@@ -53,15 +53,16 @@ def tilings(op: Attention, platform: Platform) -> Iterator[Tiling]:
     if op.q.itemsize == 4:
         wanted = [Tiling(32, 32, 128, 2)] if width <= 128 else []
     elif width <= 128:
-        wanted = [Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 2), Tiling(64, 32, 128, 2)]
+        wanted = [Tiling(128 if width <= 64 else 64, 64, 128, 3), Tiling(64, 32, 128, 3), Tiling(64, 32, 128, 2)]
     elif width <= 256:
-        wanted = [Tiling(128, 64, 256, 2), Tiling(64, 32, 128, 2)]
+        wanted = [Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 2), Tiling(64, 32, 128, 2)]
     else:
-        wanted = [Tiling(64, 32, 256, 2), Tiling(32, 32, 256, 2)]
+        wanted = [Tiling(32, 32, 128, 2)]
     for tiling in (*wanted, Tiling(16, 32, 128, 1), Tiling(16, 16, 128, 1, 256)):
-        keys = tiling.keys * min(tiling.stages, profile_of(platform).max_stages)
-        resident = tiling.rows * min(op.head_dim, tiling.columns) + keys * min(width, tiling.columns)
-        if resident * op.q.itemsize <= platform.shared_memory:
+        # The compiler has the last word. This estimate errs low, and only saves compiling hopeless tilings.
+        d, dv = min(op.head_dim, tiling.columns), min(op.value_dim, tiling.columns)
+        in_flight = min(tiling.stages, profile_of(platform).max_stages) - 1
+        if (tiling.rows * d + tiling.keys * max(in_flight * (d + dv), d)) * op.q.itemsize <= platform.shared_memory:
             yield tiling
     yield Tiling(16, 16, 128, 1, 64)
 
@@ -176,9 +177,7 @@ def _prefill(
     column = tl.program_id(1) * BLOCK_DV
 
     # Blocks that every row sees whole need no mask. The others, before and behind them, go second.
-    some_from, some_to, all_from, all_to = tile_keys(
-        row, count, first, end, window_left, window_right, GROUP, BLOCK_M
-    )
+    some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
     edge_from = some_from // BLOCK_N
     edge_to = tl.cdiv(some_to, BLOCK_N)
     whole_from = tl.minimum(tl.cdiv(all_from, BLOCK_N), edge_to)
@@ -187,17 +186,25 @@ def _prefill(
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     top = tl.full([BLOCK_M], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
+    if table is not None:
+        # Pages are looked up a block early, which leaves the whole pipeline to the loads of K and V.
+        upcoming = _pages(table, table_step, whole_from, some_to, pages, PAGE, BLOCK_N)
     for EDGE in tl.static_range(2):
         for step in range(edge_from if EDGE else whole_from, edge_to - whole if EDGE else whole_from + whole):
             block = tl.where(step < whole_from, step, step + whole) if EDGE else step
             keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            held = (keys >= some_from) & (keys < some_to) if EDGE else None
+            held = (keys >= some_from) & (keys < some_to)
+            wanted = held if EDGE else None
             if table is None:
                 slot = keys.to(tl.int64)
                 k_rows = k + (page * k_page + slot * k_slot) * KV_UNIT
                 v_rows = v + (page * v_page + slot * v_slot) * KV_UNIT
             else:
-                found = _pages(table, table_step, block, some_to, pages, PAGE, BLOCK_N)
+                if EDGE:
+                    found = _pages(table, table_step, block, some_to, pages, PAGE, BLOCK_N)
+                else:
+                    found = upcoming
+                    upcoming = _pages(table, table_step, block + 1, some_to, pages, PAGE, BLOCK_N)
                 if PAGE % BLOCK_N == 0:
                     slot = (block * BLOCK_N % PAGE).to(tl.int64) + tl.arange(0, BLOCK_N).to(tl.int64)
                 elif BLOCK_N % PAGE == 0:
@@ -208,20 +215,16 @@ def _prefill(
                 v_rows = v + (found * v_page + slot * v_slot) * KV_UNIT
 
             scores = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            scores = product(queries, tl.trans(_load(k_rows, held, k_dim, 0, BLOCK_D, D)), scores, UPCAST)
+            scores = product(queries, tl.trans(_load(k_rows, wanted, k_dim, 0, BLOCK_D, D)), scores, UPCAST)
             if D > BLOCK_D:
                 for rest in range(BLOCK_D, D, BLOCK_REST):
                     left = _load(q_rows, real, q_dim, rest, BLOCK_REST, D)
-                    scores = product(
-                        left, tl.trans(_load(k_rows, held, k_dim, rest, BLOCK_REST, D)), scores, UPCAST
-                    )
+                    scores = product(left, tl.trans(_load(k_rows, wanted, k_dim, rest, BLOCK_REST, D)), scores, UPCAST)
             ahead = keys[None, :] - position[:, None]
             scores = modify(scores, ahead, scale, softcap, slopes)
             if EDGE:
-                scores = tl.where(
-                    visible(held[None, :], ahead, window_left, window_right), scores, -float("inf")
-                )
-            values = _load(v_rows, held, v_dim, column, BLOCK_DV, DV)
+                scores = tl.where(visible(held[None, :], ahead, window_left, window_right), scores, -float("inf"))
+            values = _load(v_rows, wanted, v_dim, column, BLOCK_DV, DV)
             acc, top, total = softmax_step(scores, values, acc, top, total, UPCAST)
 
     acc, log_sum = softmax_end(acc, top, total)
@@ -233,6 +236,4 @@ def _prefill(
         mask=real[:, None] & (columns < DV)[None, :],
     )
     if lse is not None:
-        tl.store(
-            lse + seq * lse_seq + head * lse_head + token * lse_token, log_sum, mask=real & (column == 0)
-        )
+        tl.store(lse + seq * lse_seq + head * lse_head + token * lse_token, log_sum, mask=real & (column == 0))

@@ -1,0 +1,130 @@
+"""What the loading warps and the computing warps hand each other in shared memory."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+TEAMS = gl.constexpr(2)
+"""Warp groups that compute."""
+ROWS = gl.constexpr(64)
+"""Rows of a tile that each team owns."""
+THREADS = gl.constexpr(128)
+"""Threads in a warp group."""
+UNIT = gl.constexpr(8)
+"""Elements in 16 bytes: what a thread copies at once, and the unit of every outer stride."""
+
+
+class Plan(NamedTuple):
+    """One tile, as the loader found it. A plan of no blocks ends the kernel."""
+
+    blocks: gl.tensor
+    last_block: gl.tensor
+    """The first key of the last block. Blocks are taken from there downwards."""
+    some_from: gl.tensor
+    """This and the next three are the ranges of `tile_keys`."""
+    some_to: gl.tensor
+    all_from: gl.tensor
+    all_to: gl.tensor
+    position: gl.tensor
+    """Where the sequence's first query stands."""
+    seq: gl.tensor
+    start: gl.tensor
+    queries: gl.tensor
+    kv_head: gl.tensor
+    row: gl.tensor
+
+
+_FIELDS = gl.constexpr(len(Plan._fields))
+_WORDS = gl.constexpr(16)
+"""The power of two that holds them."""
+
+
+class Shared(NamedTuple):
+    """The buffers, with barriers that flip each time that one has been filled or has become free."""
+
+    plans: gl.shared_memory_descriptor
+    """Two, used in turn, since a tile's results are written after the next tile has begun."""
+    q: gl.shared_memory_descriptor
+    """One buffer per team."""
+    tile_full: gl.shared_memory_descriptor
+    tile_free: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    """A ring of stages, as are the other three."""
+    v: gl.shared_memory_descriptor
+    block_full: gl.shared_memory_descriptor
+    block_free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for at in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(at), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+    """A buffer is full once each loading thread's copies have landed; a tile also waits for its plan."""
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    return Shared(
+        gl.allocate_shared_memory(gl.int32, [2, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], layout),
+        _barriers(1, THREADS + 1).index(0),
+        _barriers(1, TEAMS).index(0),
+        gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
+        gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
+        _barriers(STAGES, THREADS),
+        _barriers(STAGES, TEAMS),
+    )
+
+
+@gluon.jit
+def advance(shared: Shared, stage: gl.tensor, phase: gl.tensor) -> tuple:
+    """The next stage of the ring, and the parity of the pass over it."""
+    wraps = stage == shared.k.shape[0] - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def write_plan(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> None:
+    """Set the plan of this program's `tile`-th tile. Fields that are left out are 0."""
+    at = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [4], [0]))
+    words = gl.zeros_like(at)
+    for field in gl.static_range(len(fields)):
+        words = gl.where(at == field, fields[field], words)
+    shared.plans.index(tile & 1).store(words)
+
+
+@gluon.jit
+def read_plan(shared: Shared, tile: gl.tensor) -> Plan:
+    # Every thread holds all the words, so picking one out compiles to nothing.
+    layout: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])
+    words, at = shared.plans.index(tile & 1).load(layout), gl.arange(0, _WORDS, layout)
+    fields: gl.tuple = ()
+    for field in gl.static_range(_FIELDS):
+        fields += (gl.sum(gl.where(at == field, words, 0), 0),)
+    return Plan(*fields)
+
+
+@gluon.constexpr_function
+def copy_layout(run: int, width: int) -> gl.BlockedLayout:
+    """Each thread has 16 bytes in each of `run` consecutive rows."""
+    across = width // UNIT.value
+    return gl.BlockedLayout([run, UNIT.value], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def team_rows(plan: Plan, team: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A team's rows within their sequence. They are unsigned, which makes dividing them cheap."""
+    return (plan.row + team * ROWS + gl.arange(0, ROWS, LAYOUT)).to(gl.uint32)
+
+
+@gluon.jit
+def places(plan: Plan, rows: gl.tensor, strides: gl.tuple, GROUP: gl.constexpr) -> tuple:
+    """The 32-bit offsets of `rows` under strides for (sequence, token, head), and which of the rows exist."""
+    seq_stride, token_stride, head_stride = strides
+    base = plan.seq * seq_stride + plan.start * token_stride + plan.kv_head * GROUP * head_stride
+    return base + rows // GROUP * token_stride + rows % GROUP * head_stride, rows < plan.queries * GROUP

@@ -1,0 +1,185 @@
+"""What only a GPU can show of the prefill kernels: long runs, graphs, streams, huge tensors, compilation."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import triton
+
+from infinishim.core.detect import platform_of
+from infinishim.kernels.attention import prefill
+from infinishim.kernels.attention.prefill import portable
+from support.paged import Batch
+from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.reference import assert_matches
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[prefill, portable], ids=["default", "portable"])
+def prepare(request):
+    """Turns a call's fields into a function that makes the call."""
+
+    def prepare(fields, skip_short=0):
+        op, args = attention(**fields)
+        run = request.param.prepare(op, platform_of(op.q.device), skip_short)
+        return lambda: run(args)
+
+    return prepare
+
+
+def batch_of(q_lens, kv_lens, **options):
+    model = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
+    return Batch(q_lens, kv_lens, device="cuda", **{**model, **options})
+
+
+MODELS = {
+    "llama": ({}, {}),
+    "token-major-256": ({"page_size": 256, "token_major": True, "strided": True}, {}),
+    "mha-non-causal": ({"heads": 8, "dtype": torch.float16, "page_size": 48}, {"window_right": -1}),
+    "group-7-size-64": ({"heads": 14, "kv_heads": 2, "head_dim": 64, "index_dtype": torch.int64}, {}),
+    "mqa-size-96-72": ({"heads": 160, "kv_heads": 1, "head_dim": 96, "value_dim": 72}, {}),
+    "sliding": ({"dtype": torch.float16, "index_dtype": torch.uint32}, {"window_left": 300}),
+    "alibi-page-8": ({"heads": 16, "alibi": True, "page_size": 8}, {}),
+    "soft-cap": ({"head_dim": 64, "dtype": torch.float16}, {"softcap": 2.0}),
+    "two-sided": ({"heads": 8, "head_dim": 32}, {"window_left": 150, "window_right": 200}),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_random_batches_match(prepare, model):
+    options, changes = MODELS[model]
+    choose = random.Random(model).choice
+    for size in (1, 3, 12):
+        q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [300]
+        kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, 700])) for length in q_lens]
+        batch = batch_of(q_lens, kv_lens, **options)
+        lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
+        fields = paged_fields(batch, lse=lse, **changes)
+        prepare(fields)()
+        window = (fields.get("window_left", -1), fields["window_right"])
+        expected, expected_lse = batch.expected_with_lse(causal=False, window=window, softcap=fields.get("softcap"))
+        assert_matches(batch.out, expected)
+        torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rising", [True, False])
+def test_scores_that_grow_along_the_keys_stay_accurate(prepare, dtype, rising):
+    """Random scores soon stop raising a row's maximum. These raise it in every block, by little or by much."""
+    batch = batch_of([100], [1000], dtype=dtype)
+    ramp = torch.linspace(0, 1, 1000, device="cuda")[:, None]
+    batch.keys[0][..., 0] = 40 * (ramp if rising else 1 - ramp)
+    batch.q[..., 0] = torch.logspace(-1, 2, 100, device="cuda")[:, None]
+    prepare(packed_fields(batch))()
+    assert_matches(batch.out, batch.expected())
+
+
+def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
+    platform = platform_of("cuda:0")
+    if platform.capability != (9, 0) or not triton.__version__.startswith("3.6."):
+        pytest.skip("needs a Hopper GPU and Triton 3.6")
+
+    def kernel(platform, **options):
+        op, _ = attention(**paged_fields(batch_of([9], [9], **options)))
+        return prefill.prepare(op, platform).kernel.__name__
+
+    assert kernel(platform) == "_prefill_hopper"
+    assert kernel(platform, page_size=12) == kernel(platform._replace(vendor="iluvatar")) == "_prefill"
+
+
+def test_long_packed_keys_match(prepare):
+    batch = batch_of([700, 1, 900], [1500, 333, 900])
+    prepare(packed_fields(batch))()
+    assert_matches(batch.out, batch.expected())
+
+
+def test_long_dense_cache_matches(prepare):
+    batch = batch_of([600] * 3, [1500, 333, 600])
+    prepare(dense_fields(batch, rows=[2, 0, 3], pads=[0, 7, 401]))()
+    assert_matches(batch.out, batch.expected())
+
+
+def test_thousands_of_sequences_are_each_found_or_skipped(prepare):
+    q_lens = [(0, 1, 2, 40)[b % 7 % 4] for b in range(1100)]
+    batch = batch_of(q_lens, [length + 3 for length in q_lens], heads=4, kv_heads=1)
+    prepare(packed_fields(batch), skip_short=1)()
+    lengths = torch.tensor(q_lens, device="cuda")
+    short = (lengths <= 1).repeat_interleave(lengths)
+    assert_matches(batch.out[~short], batch.expected()[~short])
+    assert batch.out[short].isnan().all()
+
+
+def test_call_does_not_sync_and_replays_after_lengths_change(prepare):
+    batch = batch_of([900, 1, 1500, 0], [1000, 700, 1500, 40])
+    fields = paged_fields(
+        batch,
+        cu_q=torch.arange(5, dtype=torch.int32, device="cuda"),
+        kv_lens=torch.ones_like(batch.lens),
+        table=torch.zeros_like(batch.table),
+    )
+    call, graph = prepare(fields), torch.cuda.CUDAGraph()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph):
+        call()
+    for name, values in (("cu_q", batch.cu_q), ("kv_lens", batch.lens), ("table", batch.table)):
+        fields[name].copy_(values)
+    for _ in range(2):
+        batch.out.fill_(torch.nan)
+        graph.replay()
+        assert_matches(batch.out, batch.expected())
+
+
+def test_repeated_calls_on_two_streams_give_the_same_bits(prepare):
+    batch = batch_of([1200, 77, 600, 1000], [1200, 2000, 600, 1100])
+    outs = [torch.full_like(batch.out, torch.nan) for _ in range(40)]
+    calls = [prepare(paged_fields(batch, out=out)) for out in outs]
+    torch.cuda.synchronize()
+    for call, stream in zip(calls, itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()])):
+        with torch.cuda.stream(stream):
+            call()
+    torch.cuda.synchronize()
+    assert_matches(outs[0], batch.expected())
+    assert all(torch.equal(out, outs[0]) for out in outs)
+
+
+def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, monkeypatch):
+    prepare(paged_fields(batch_of([5], [5])))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048]):
+        prepare(paged_fields(batch_of(q_lens, q_lens)))()
+    assert not compiled
+
+
+def test_pages_past_two_to_the_31_elements_are_reached(prepare):
+    batch = batch_of([200], [300])
+    pool = torch.empty(2**17 + len(batch.k_cache), 2, 8, 16, 128, dtype=torch.bfloat16, device="cuda")
+    pool[2**17 :, 0], pool[2**17 :, 1] = batch.k_cache, batch.v_cache
+    k, v = pool.transpose(2, 3).unbind(1)
+    prepare(paged_fields(batch, k=k, v=v, table=batch.table + 2**17))()
+    assert_matches(batch.out, batch.expected())
+
+
+def test_packed_tokens_past_two_to_the_31_elements_are_reached(prepare):
+    batch, start = batch_of([200], [200], kv_heads=32), 2**19 + 5
+    tokens = torch.empty(start + 200, 4, 32, 128, dtype=torch.bfloat16, device="cuda")
+    q, k, v, out = tokens.unbind(1)
+    q[start:], k[start:], v[start:] = batch.q, batch.keys[0], batch.values[0]
+    offsets = batch.cu_q + start
+    prepare(packed_fields(batch, q=q, k=k, v=v, out=out, cu_q=offsets, cu_k=offsets))()
+    assert_matches(out[start:], batch.expected())
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (192, 128), (576, 512)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_iluvatar_profile_with_little_shared_memory_matches(sizes, dtype):
+    batch = batch_of([150, 1], [400, 30], heads=4, kv_heads=1, head_dim=sizes[0], value_dim=sizes[1], dtype=dtype)
+    op, args = attention(**paged_fields(batch, kv_lens=None, cu_k=batch.cu_k))
+    prefill.prepare(op, platform_of(op.q.device)._replace(vendor="iluvatar", shared_memory=64 << 10))(args)
+    assert_matches(batch.out, batch.expected())
