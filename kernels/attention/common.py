@@ -150,20 +150,13 @@ def cache_row(seq: tl.tensor, batch_idx: tl.tensor, batch_idx_step: tl.tensor, p
 
 
 @triton.jit
-def table_entry(
-    table_row: tl.tensor, table_step: tl.tensor, key: tl.tensor, wanted: tl.tensor, PAGE: tl.constexpr
-) -> tl.tensor:
-    """What the table holds for `key`, a scalar or a block. It is read only where `wanted`."""
-    return tl.load(table_row + (key // PAGE).to(tl.int64) * table_step, mask=wanted, other=0)
-
-
-@triton.jit
 def page_of(
     table_row: tl.tensor, table_step: tl.tensor, key: tl.tensor, wanted: tl.tensor, pages: tl.tensor,
     PAGE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The page of `key`, a scalar or a block, as int64. The table is read only where `wanted`."""
-    return clamp(table_entry(table_row, table_step, key, wanted, PAGE).to(tl.int64), 0, pages - 1)
+    page = tl.load(table_row + (key // PAGE).to(tl.int64) * table_step, mask=wanted, other=0)
+    return clamp(page.to(tl.int64), 0, pages - 1)
 
 
 @triton.jit

@@ -29,13 +29,13 @@ _UNSPLIT_KEYS = 256
 """Up to this capacity, a second launch takes longer than splitting saves."""
 _WHOLE = 30
 """A grain so coarse that every item is one step."""
-_WIDE_PIECES = 8
+_WIDE_PIECES = 4
+"""Pieces that the merge reads at once when it takes whole rows."""
 _MERGE_PROGRAMS = 2048
 """Starting more than these takes longer than the deep merge saves."""
 _OUTPUT = (
     "out", "out_seq", "out_token", "out_head", "out_dim", "lse", "lse_seq", "lse_head", "lse_token", "Q_UNIT",
 )  # fmt: skip
-X_PRE = True
 
 
 class _Tiling(NamedTuple):
@@ -96,7 +96,7 @@ def _build(op: Attention, platform: Platform, queries: int, only_short: bool, ti
         options={"num_warps": profile.warps(_THREADS), "num_stages": tiling.stages, **overlap},
         **query, **_key_arguments(op), **scores, **shared, longest=queries if only_short else None,
         grain=grain, gap=_GAP if split and batch > workers else 0, note_per_seq=int(note_per_seq),
-        SPAN=span, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, X_PRE=X_PRE,
+        SPAN=span, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
     )  # fmt: skip
     # Built even if unused, so that a wider table compiles nothing.
     grid, tiles = _merge_layout(op, workers, piece_tokens * op.heads, batch if note_per_seq else workers)

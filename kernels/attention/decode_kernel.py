@@ -20,11 +20,19 @@ from .common import (
     softmax_end,
     softmax_step,
     store_rows,
-    table_entry,
     visible,
 )
 from .decode_line import find_stretch, key_at, measure
 from .decode_merge import piece_rows, write_note
+
+
+@triton.jit
+def _table_entry(
+    table_row: tl.tensor, table_step: tl.tensor, key: tl.tensor, high: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
+    """What the table holds for each `key` below `high`. Unsigned, the division is often a single shift."""
+    column = key.to(tl.uint32) // tl.cast(PAGE, tl.uint32)
+    return tl.load(table_row + column.to(tl.int64) * table_step, mask=key < high, other=0)
 
 
 @triton.jit(do_not_specialize=(*UNSPECIALIZED, "longest", "piece_tokens", "grain", "gap", "note_per_seq"))
@@ -45,7 +53,7 @@ def attend_stretch(
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PAGE: tl.constexpr,
     PACKED: tl.constexpr, UPCAST: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_REST: tl.constexpr,
-    BLOCK_DV: tl.constexpr, X_PRE: tl.constexpr,
+    BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
     lane, worker, workers = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     kv_head = (lane % KV_HEADS).to(tl.int64)
@@ -59,7 +67,7 @@ def attend_stretch(
     seq = worker * 0
     at = seq if cu_q is None else seq.to(tl.int64)
     share, stop, seq_at = at, at, at
-    rounds = seq + (2 if OVERLAP and X_PRE else 1)
+    rounds = seq + (2 if OVERLAP else 1)
     while rounds > 0:
         rounds -= 1
         if rounds == 0:
@@ -70,7 +78,7 @@ def attend_stretch(
             cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
             at.dtype,
         )  # fmt: skip
-        if OVERLAP and X_PRE:  # noqa: SIM102 (decided at compile time)
+        if OVERLAP:  # noqa: SIM102 (decided at compile time)
             if (rounds > 0) & (at < stop) & (seq < batch):
                 _, _, origin, first, end, _, _ = measure(
                     seq, cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad,
@@ -113,7 +121,7 @@ def attend_stretch(
         else:
             table_row = table + wide_seq * table_seq
             probe = seq * 0 if PAGE % BLOCK_N == 0 else within
-            entry = table_entry(table_row, table_step, begin + probe, begin + probe < high, PAGE)
+            entry = _table_entry(table_row, table_step, begin + probe, high, PAGE)
         queries = item * SPAN + tokens
         live = (tokens < SPAN) & (queries < q_count)
         positions, q_at = queries + (end - q_count), (q_start + queries).to(tl.int64)
@@ -137,8 +145,7 @@ def attend_stretch(
             else:
                 # Entries are read a tile ahead and clamped on use, so that no load of K waits for one.
                 page = clamp(entry, 0, pages - 1).to(tl.int64)
-                coming = tile + BLOCK_N + probe
-                entry = table_entry(table_row, table_step, coming, coming < high, PAGE)
+                entry = _table_entry(table_row, table_step, tile + BLOCK_N + probe, high, PAGE)
                 if PAGE % BLOCK_N == 0:
                     base, slots = tile % PAGE, within
                 elif BLOCK_N % PAGE == 0:
