@@ -139,6 +139,8 @@ def _distance(actual: Tensor, expected: Tensor) -> Tensor:
 def _differences(expected: dict[str, Tensor], inputs: Inputs, placed: Placed, tolerance: float) -> Iterator[str]:
     for name, wanted in expected.items():
         actual = placed.read(name)
+        if torch.equal(actual, wanted):
+            continue
         if name in ("out", "lse"):
             wrong = _distance(actual, wanted) > tolerance * (1 + wanted.double().nan_to_num(0, 0, 0).abs())
         else:

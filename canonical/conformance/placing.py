@@ -44,8 +44,12 @@ class Placed:
         """The tensors whose surroundings have been written."""
         names = []
         for name, memory in self._marked.items():
-            around, tensor = memory.to("cpu", copy=True), self.tensors[name]
-            around.as_strided(tensor.shape, tensor.stride(), _MARGIN).fill_(_MARK)
+            tensor = self.tensors[name]
+            if tensor.is_contiguous():
+                around = torch.cat([memory[:_MARGIN], memory[-_MARGIN:]])
+            else:
+                around = memory.clone()
+                around.as_strided(tensor.shape, tensor.stride(), _MARGIN).fill_(_MARK)
             if (around != _MARK).any():
                 names.append(name)
         return names

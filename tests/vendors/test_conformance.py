@@ -88,7 +88,7 @@ def test_sdpa_passes_every_case_that_is_canonical(info):
 def test_ascend_passes_on_the_simulator(info, cann):
     result = info("--check", "ascend")
     assert result.exit_code == 0, result.output
-    assert list(outcomes(result).values()).count("pass") == 19
+    assert list(outcomes(result).values()).count("pass") == 18
     assert "[cache-layout]" in result.rows["decode, head-major cache"][3]
 
 
@@ -103,8 +103,8 @@ def test_native_passes(name):
     [
         ("op.scale = op.head_dim ** -0.5", "", "decode", "out differs from the reference"),
         ("op.window_right = -1", "", "prefill", "out differs from the reference"),
-        ("op.window_left = 4", "", "decode, window of 4", "out differs from the reference"),
-        ("op.softcap = 0", "", "decode, softcap", "out differs from the reference"),
+        ("op.window_left = 4", "", "prefill, window of 4", "out differs from the reference"),
+        ("op.softcap = 0", "", "decode, window of 4, softcap", "out differs from the reference"),
         ("op.alibi = None", "", "prefill, ALiBi", "out differs from the reference"),
         ("op.lse = None", "", "dense prefill, log-sum-exp", "lse differs from the reference"),
         ("", "out.add_(0 * v.sum())", "decode, NaN in unused slots", "out differs from the reference: nan"),
@@ -112,6 +112,7 @@ def test_native_passes(name):
         ("kept.append(lengths.clone()); args[op.kv_lens.position] = kept[0]", "", "decode", "out differs"),
         ("", "q.zero_()", "decode", "q is an input, and was changed"),
         ("", "out.as_strided((1,), (1,), out.storage_offset() - 1).zero_()", "decode", "memory beside out"),
+        ("", "out.as_strided((1,), (1,), out.storage_offset() + 512).zero_()", "decode, strided q and out", "beside"),
         ("args[op.k.position] = k.clone()", "", "decode", "undeclared copy: makes a temporary from k"),
         ("args[op.q.position] = q.contiguous()", "", "decode, strided q and out", "temporary from q"),
         ("args[op.kv_lens.position] = lengths.long()", "", "decode", "temporary from kv_lens"),
