@@ -26,12 +26,3 @@ def release_later_kernels(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, if it asked to overlap. It still has to wait for this one's results."""
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def prefetch_rows(rows: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> None:
-    """Ask the L2 cache for `SIZE` elements behind each pointer of `rows`. `WIDTH` is `SIZE`, padded."""
-    LINE: tl.constexpr = min(WIDTH, 1024 // rows.dtype.element_ty.primitive_bitwidth)
-    columns = tl.minimum(tl.arange(0, WIDTH // LINE) * LINE, SIZE - 1).to(tl.int64)
-    lines = (rows[:, None] + columns[None, :] * step).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)

@@ -7,7 +7,7 @@ A worker writes a whole item straight to `out`, and a piece of one to scratch.
 import triton
 import triton.language as tl
 
-from ..overlap import await_earlier_kernels, prefetch_rows, release_later_kernels
+from ..overlap import await_earlier_kernels, release_later_kernels
 from .common import (
     LOWEST,
     UNSPECIALIZED,
@@ -15,7 +15,6 @@ from .common import (
     clamp,
     load_rows,
     modify,
-    page_of,
     product,
     softmax_end,
     softmax_step,
@@ -62,39 +61,12 @@ def attend_stretch(
         k_slot, v_slot = K_SLOT, V_SLOT
     within = tl.arange(0, BLOCK_N)
 
-    # While the kernel before this one still runs, a first round guesses the stretch and prefetches its
-    # first tile. That kernel may yet change any index, so only the second round counts.
-    seq = worker * 0
-    at = seq if cu_q is None else seq.to(tl.int64)
-    share, stop, seq_at = at, at, at
-    rounds = seq + (2 if OVERLAP else 1)
-    while rounds > 0:
-        rounds -= 1
-        if rounds == 0:
-            await_earlier_kernels(OVERLAP)
-            release_later_kernels(OVERLAP)
-        share, at, stop, seq, seq_at = find_stretch(
-            worker, workers, batch, gap, cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k,
-            cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
-            at.dtype,
-        )  # fmt: skip
-        if OVERLAP:  # noqa: SIM102 (decided at compile time)
-            if (rounds > 0) & (at < stop) & (seq < batch):
-                _, _, origin, first, end, _, _ = measure(
-                    seq, cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad,
-                    leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
-                )  # fmt: skip
-                if first < end:
-                    keys = clamp(key_at(first, at - seq_at, grain) + within, first, end - 1)
-                    if table is None:
-                        page = cache_row(seq, batch_idx, batch_idx_step, pages)
-                        slots = (origin + keys).to(tl.int64)
-                    else:
-                        table_row = table + seq.to(tl.int64) * table_seq
-                        page = page_of(table_row, table_step, keys, keys < end, pages, PAGE)
-                        slots = (keys % PAGE).to(tl.int64)
-                    prefetch_rows(k_lane + (page * k_page + slots * k_slot) * KV_UNIT, k_dim, BLOCK_D, D)
-                    prefetch_rows(v_lane + (page * v_page + slots * v_slot) * KV_UNIT, v_dim, BLOCK_DV, DV)
+    await_earlier_kernels(OVERLAP)
+    release_later_kernels(OVERLAP)
+    share, at, stop, seq, seq_at = find_stretch(
+        worker, workers, batch, gap, cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k, cu_k_step,
+        leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
+    )  # fmt: skip
 
     # A tile's rows are the heads of one group, token after token.
     rows = lane // KV_HEADS * BLOCK_M + tl.arange(0, BLOCK_M)

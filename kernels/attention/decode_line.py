@@ -49,10 +49,12 @@ def find_stretch(
     cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, longest: tl.tensor, kv_lens: tl.tensor,
     kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
-    window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr, STEP: tl.constexpr,
+    window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Every worker's share, where this one's starts and stops, its first sequence and where that starts."""
-    lengths = tl.zeros([_SCAN], STEP)
+    lengths = tl.zeros([_SCAN], tl.int32)
+    if cu_q is not None:
+        lengths = lengths.to(tl.int64)
     scanned = worker * 0
     while scanned < batch:
         seqs = scanned + tl.arange(0, _SCAN)
