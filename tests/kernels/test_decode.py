@@ -6,7 +6,9 @@ import torch
 pytest.importorskip("triton")
 
 from infinishim.core.detect import platform_of
+from infinishim.core.platform import H100
 from infinishim.kernels.attention import decode
+from infinishim.kernels.profiles import profile_of
 from support import DEVICE
 from support.paged import Batch
 from support.prefill import attention, dense_fields, packed_fields, paged_fields
@@ -175,6 +177,22 @@ def test_iluvatar_profile_matches():
     batch = batch_of([1, 1], [130, 300])
     run(paged_fields(batch, kv_lens=None, cu_k=batch.cu_k), vendor="iluvatar")
     assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize(("vendor", "warps", "stages"), [("nvidia", 8, 3), ("iluvatar", 4, 2)])
+def test_each_vendor_gets_its_own_settings_and_a_grid_within_its_limits(monkeypatch, vendor, warps, stages):
+    launches = []
+    monkeypatch.setattr(decode, "Launch", lambda _, grid, __, options, **___: launches.append((grid, options)))
+    fields = batched_fields(batch_of([1], [300]))
+    for name in ("q", "out", "table", "kv_lens"):
+        fields[name] = fields[name].expand(70_000, *fields[name].shape[1:])
+    platform = H100._replace(vendor=vendor)
+    decode.prepare(attention(**fields)[0], platform, 1)
+    (grid, options), (merge_grid, _) = launches
+    assert (options["num_warps"], options["num_stages"]) == (warps, stages)
+    assert vendor == "nvidia" or "launch_pdl" not in options
+    for sizes in (grid, merge_grid):
+        assert all(size <= most for size, most in zip(sizes, profile_of(platform).max_grid, strict=False))
 
 
 def test_wild_lengths_and_pages_count_as_the_nearest_valid_ones():
