@@ -5,6 +5,7 @@ figures. Figures are totals, so the last line about a record is right whatever c
 """
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterable
@@ -110,18 +111,21 @@ def _figures(line: dict[str, Any]) -> Figures:
     line = {**asdict(Figures()), **line}
     counts = [_field(line, key, int) for key in ("calls", "verified", "mismatches")]
     tests = _field(line, "tests", list)
-    if min(counts) < 0 or not all(isinstance(test, str) for test in tests):
-        raise ValueError("a count is negative or a test has no name")
-    return Figures(counts[0], counts[1], counts[2], float(_field(line, "worst_error", float, int)), tests)
+    if not all(0 <= count < 2**63 for count in counts) or not all(isinstance(test, str) for test in tests):
+        raise ValueError("a count is out of range or a test has no name")
+    error = float(_field(line, "worst_error", float, int))
+    return Figures(counts[0], counts[1], counts[2], math.inf if math.isnan(error) else abs(error), tests)
 
 
 def _record(line: dict[str, Any], root: str) -> Record:
     decision = _field(line, "decision", dict)
     if decision.get("route") not in ("canonical", "legacy"):
         raise ValueError(f"route is {decision.get('route')!r}")
+    if not 0 <= _field(line, "line", int) < 2**31:
+        raise ValueError("the line number is out of range")
     return Record(
         _field(line, "path", str),
-        _field(line, "line", int),
+        line["line"],
         Call.from_json(line["call"]),
         Decision(
             decision["route"],
