@@ -48,10 +48,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(_FIXTURE, _ROUTES, indirect=True)
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """After parametrising, pytest forgets the fixtures that a test's signature does not lead to."""
+    if isinstance(item, pytest.Function) and _FIXTURE not in item.fixturenames and item.get_closest_marker(_MARKER):
+        item.fixturenames.insert(0, _FIXTURE)
+
+
 @pytest.fixture
 def infinishim_route(request: pytest.FixtureRequest) -> Iterator[str]:
     """Runs the test twice. As "canonical", no call may fall back; as "legacy", every legacy call does."""
     from ..routing import policy
 
+    if not hasattr(request, "param"):
+        pytest.fail(f"{_MARKER} needs a test that pytest can parametrise, which a unittest.TestCase's is not")
     with policy(**({"providers": []} if request.param == "legacy" else {"fallback": False})):
         yield request.param

@@ -25,7 +25,7 @@ _STEMS = "|".join(entry.name for entry in LEGACY if entry.kind == "entry-point")
 _LEGACY_HEADER = re.compile(rf"_infinilm\b.*\.\w+[\">]$|infinicore/ops/({_STEMS})\.hpp")
 _METHODS = {"deprecated": ("Call", "Make"), "entry-point": ("execute",)}
 _BEFORE_AN_EXPRESSION = frozenset(("return", "co_return", "co_await", "else", "do", "new", "throw", "case"))
-_LONGEST = 2000
+_LONGEST = 500
 """Tokens in a statement's head or an argument list. Broken source must not make the scan quadratic."""
 
 

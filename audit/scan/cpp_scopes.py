@@ -8,6 +8,7 @@ Name = tuple[str, ...]
 """`a::b::c` is ("a", "b", "c")."""
 
 _CLASS_KEYS = ("class", "struct")
+_DEEPEST = 8  # namespaces; those that hold operators are far shallower
 _NOT_FUNCTIONS = ("__attribute__", "__launch_bounds__", "__declspec", "alignas", "decltype")
 
 
@@ -45,7 +46,8 @@ class Scope:
         inner = Scope("code", self.namespace, self.owners, self.aliases, self.opened)
         if "namespace" in head:
             inner.kind = "namespace"
-            inner.namespace += tuple(filter(str.isidentifier, head[head.index("namespace") + 1 :]))
+            names = filter(str.isidentifier, head[head.index("namespace") + 1 :])
+            inner.namespace = (*self.namespace, *names)[:_DEEPEST]
         elif len(head) > 1 and head[-2] == "extern":
             inner.kind = "namespace"
         elif (words := class_head(head)) is not None:

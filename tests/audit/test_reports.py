@@ -1,0 +1,119 @@
+import io
+import json
+import os
+import re
+from html.parser import HTMLParser
+from urllib.parse import unquote_to_bytes
+
+import pytest
+from markdown_it import MarkdownIt
+
+from infinishim.audit.summary import print_summary
+from infinishim.routing import policy
+from infinishim.routing.records import read_ledgers
+from support.project import HEADER, decodes
+
+ODD_NAME = "[red]<img src=x> |`*é* #%&amp;\x1b.py"
+ODD_SOURCE = "from infini import ops\nops.relu_infinilm('</pre><script>alert(1)</script>', y)\n"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def odd(project):
+    project.write(ODD_NAME, ODD_SOURCE)
+    project.write("a.py", decodes(("index_dtype=torch.int64", 2)))
+    project.run("a.py")
+    return project
+
+
+def test_terminal_report_shows_a_path_as_text(odd):
+    text = odd.audit().stdout
+    assert ODD_NAME.replace("\x1b", "\\x1b") + ":2" in text and "\x1b" not in text
+
+
+def test_markdown_renders_a_path_as_text_in_one_cell(odd):
+    page = Page(MarkdownIt("commonmark").enable("table").render(odd.audit("--format", "markdown").stdout))
+    assert ODD_NAME.replace("\x1b", "\\x1b") + ":2" in page.text
+    assert page.tags.count("td") == 10 and not {"img", "em"} & set(page.tags)
+
+
+def test_html_is_self_contained_and_shows_source_and_layouts_as_text(odd, tmp_path):
+    assert odd.audit("--format", "html", "--output", tmp_path / "new" / "audit.html").stdout == ""
+    page = Page((tmp_path / "new" / "audit.html").read_text())
+    assert page.tags.count("script") == 1 and not {"src", "href"} & page.attributes
+    for shown in (ODD_NAME[:-4], ODD_SOURCE.splitlines()[1], "(2, 4, 64)  float16", "frees 1 site and 100% of calls"):
+        assert shown in page.text
+
+
+def test_sarif_locates_each_site_and_marks_new_and_excused_ones(odd, tmp_path):
+    odd.audit("--write-baseline", tmp_path / "baseline.json")
+    odd.write("b.cc", "void f() { op::rope_(x);\n op::rope_(x); }\nvoid g() { op::rope_(y); } // infinishim: ignore")
+    odd.write("broken.py", ODD_SOURCE + "(")
+    log = json.loads(odd.audit("--format", "sarif", "--baseline", tmp_path / "baseline.json").stdout)
+    [run] = log["runs"]
+    places = [result["locations"][0]["physicalLocation"] for result in run["results"]]
+    uris = [place["artifactLocation"]["uri"] for place in places]
+    assert log["version"] == "2.1.0" and all(re.fullmatch(r"[\w.%/-]+", uri, re.ASCII) for uri in uris)
+    assert [unquote_to_bytes(uri).decode() for uri in uris] == [ODD_NAME, "a.py", "b.cc", "b.cc", "b.cc"]
+    assert [place["region"]["startLine"] for place in places] == [2, 5, 1, 2, 3]
+    assert [result["level"] for result in run["results"]] == ["warning", "warning", "error", "error", "note"]
+    assert ["suppressions" in result for result in run["results"]] == [False] * 4 + [True]
+    assert {result["ruleId"] for result in run["results"]} == {rule["id"] for rule in run["tool"]["driver"]["rules"]}
+    assert len({json.dumps(result["partialFingerprints"]) for result in run["results"]}) == 5
+    assert "broken.py" in json.dumps(run["invocations"])
+
+
+@pytest.mark.parametrize("name", ["terminal", "json", "markdown", "sarif", "html"])
+def test_every_format_takes_no_sites_and_a_file_name_that_is_not_utf8(project, name):
+    assert project.audit("--format", name).exit_code == 0
+    project.write(os.fsdecode(b"caf\xe9\n.py"), ODD_SOURCE)
+    result = project.audit("--format", name)
+    assert result.exit_code == 0 and "relu_infinilm" in result.stdout_bytes.decode()
+
+
+def test_a_report_never_replaces_a_source_file(odd):
+    assert odd.audit("--output", odd.root / "a.py").exit_code == 2
+    assert odd.read("a.py").startswith(HEADER)
+
+
+@pytest.mark.parametrize("kind", [io.StringIO, Terminal])
+def test_summary_splits_no_site_operator_or_code_on_80_columns(project, monkeypatch, kind):
+    name = "a-long/[bold]folder/with-hyphens/model.py"
+    project.write(name, decodes(("index_dtype=torch.int64", 2)))
+    project.run(name)
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("COLUMNS", "80")
+    print_summary(read_ledgers(project.ledger).records, file := kind())
+    lines = re.sub(r"\x1b\[[\d;]*m", "", file.getvalue()).splitlines()
+    assert any(line.startswith(f"{name}:5  paged_attention_infinilm") for line in lines)
+    assert "    [index-dtype] block_tables is int64; needs int32" in lines
+    assert kind is io.StringIO or max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize("verify", [0, 1])
+def test_summary_lists_a_current_operator_only_if_it_was_verified(project, verify):
+    call = "ops.reshape_and_cache_flash(k, k, torch.tensor([0]), s, s, 'auto', *torch.zeros(2, 1, 4, 2, 8))"
+    project.write("a.py", f"{HEADER}k, s = torch.ones(1, 2, 8), torch.ones(1)\n{call}")
+    with policy(verify=verify):
+        project.run("a.py")
+    print_summary(read_ledgers(project.ledger).records, file := io.StringIO())
+    assert file.getvalue().startswith("infinishim: no legacy operator was called\n")
+    assert ("reshape_and_cache_flash" in file.getvalue()) == bool(verify)
