@@ -10,7 +10,7 @@ from .providers import registry
 LAST_RESORT = "sdpa"
 
 # A provider that has never run is absent from a vendor's list if one that has run is on it.
-_BY_VENDOR = {"nvidia": ("native", "fa2", "fa4"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
+_BY_VENDOR = {"nvidia": ("native", "fa2", "fa4", "fla"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
 
 # From `infinishim bench`, host time included; docs/performance.md has the figures.
 _MEASURED: dict[tuple[str, str], tuple[str, ...]] = {}

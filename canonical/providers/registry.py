@@ -17,6 +17,7 @@ BUILT_IN = {
     "fa3": "fa3",
     "fa4": "fa4",
     "torch": "torch_varlen",
+    "fla": "fla",
     "ascend": "ascend",
     "iluvatar": "iluvatar",
     "sdpa": "sdpa",
