@@ -1,0 +1,101 @@
+"""Read what decides the size of a cache out of a model's `config.json`. Needs no torch."""
+
+import operator
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_NESTS = ("text_config", "llm_config", "language_config")
+_LINEAR = "linear_attention"
+_PAGED = ("full_attention", "sliding_attention", "chunked_attention")
+_EVERY_FOURTH = ("qwen3_next", "qwen3_5")
+"""Model types in which every fourth layer is a full one unless the config says otherwise."""
+_MOST_LAYERS = 100_000
+
+# Reading such a model as a plain one would give a plausible, wrong plan.
+_UNSUPPORTED = {
+    "latent attention": ("kv_lora_rank",),
+    "another kind of recurrent layer": (
+        "mamba_d_state", "ssm_state_size", "state_size", "linear_attn_config", "attn_type_list", "conv_L_cache",
+    ),
+    "layers that share or vary their keys and values": ("num_kv_shared_layers", "global_head_dim"),
+    "its own way to count key and value heads": ("multi_query", "num_kv_heads", "multi_query_group_num"),
+}  # fmt: skip
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int. A float passes if it has no fraction."""
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(number, bool) or not hasattr(number, "__index__") or number < least:
+        raise ValueError(f"{name} is {reprlib.repr(value)}; needs a whole number of at least {least}")
+    return operator.index(number)
+
+
+def size(config: Config, key: str, default: int | None = None) -> int:
+    if config.get(key) is not None:
+        return whole_number(f"the config's {key}", config[key])
+    if default is None:
+        raise ValueError(f"the config has no {key}; needs it to size the cache")
+    return default
+
+
+def language_model(config: Config) -> Config:
+    """The part of a config that describes the decoder. It inherits the outer dtype if it names none."""
+    if not isinstance(config, Mapping):
+        raise ValueError(f"config is {reprlib.repr(config)}; needs the mapping that a config.json holds")
+    for nest in _NESTS:
+        if isinstance(config.get(nest), Mapping):
+            inner = language_model(config[nest])
+            return {**inner, "dtype": stated_dtype(inner) or stated_dtype(config)}
+    for feature, keys in _UNSUPPORTED.items():
+        for key in keys:
+            if config.get(key):
+                raise ValueError(
+                    f"the config has {key}, so the model has {feature}; needs ordinary attention or gated delta layers"
+                )
+    return config
+
+
+def stated_dtype(config: Config) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def linear_layers(config: Config) -> list[bool]:
+    """For each layer, whether it keeps a state in place of keys and values."""
+    kinds = config.get("layer_types")
+    if kinds is not None and not (isinstance(kinds, list | tuple) and kinds):
+        raise ValueError(f"the config's layer_types is {reprlib.repr(kinds)}; needs a list with an entry per layer")
+    layers = size(config, "num_hidden_layers", len(kinds) if kinds else None)
+    if layers > _MOST_LAYERS:
+        raise ValueError(f"the config's num_hidden_layers is {layers}; needs at most {_MOST_LAYERS}")
+    if kinds is None:
+        interval = size(config, "full_attention_interval", _usual_interval(config))
+        return [(layer + 1) % interval != 0 for layer in range(layers)]
+    if len(kinds) != layers:
+        raise ValueError(f"the config's layer_types has {len(kinds)} entries; needs num_hidden_layers, {layers}")
+    known = (*_PAGED, _LINEAR)
+    for layer, kind in enumerate(kinds):
+        if kind not in known:
+            raise ValueError(f"the config's layer_types[{layer}] is {kind!r}; needs one of {', '.join(known)}")
+    return [kind == _LINEAR for kind in kinds]
+
+
+def _usual_interval(config: Config) -> int | None:
+    if str(config.get("model_type")).startswith(_EVERY_FOURTH):
+        return 4
+    return None if any(str(key).startswith("linear_") for key in config) else 1
+
+
+def head_dim(config: Config) -> int:
+    if config.get("head_dim") is not None:
+        return size(config, "head_dim")
+    return quotient(config, "hidden_size", "num_attention_heads")
+
+
+def quotient(config: Config, dividend: str, divisor: str) -> int:
+    whole, parts = size(config, dividend), size(config, divisor)
+    if whole % parts:
+        raise ValueError(f"the config's {dividend} is {whole}; needs a multiple of its {divisor}, {parts}")
+    return whole // parts
