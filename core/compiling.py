@@ -22,19 +22,34 @@ _TYPES = {
 }
 
 
-def _define(name: str, parameters: Sequence[Parameter], kernel: Callable[..., None], appends: bool) -> Any:
-    def fake_kernel(*args: Any) -> None:
-        """Results go into the arguments, so there is no shape to infer."""
+def _do_nothing(*args: Any) -> None:
+    """The fake kernel of every operator: results go into the arguments, so there is no shape to infer."""
 
+
+# Of two written arguments in one buffer, such as K and V halves of a pool, Inductor clones the second, and
+# with dynamic shapes from the wrong offset. A write of its own just before makes it count as a separate buffer.
+_LIBRARY.define("touch(Tensor(a!) tensor) -> ()")
+_LIBRARY.impl("touch", _do_nothing, "CompositeExplicitAutograd")
+_LIBRARY.impl("touch", _do_nothing, "Meta")
+
+
+def _written(parameters: Sequence[Parameter], appends: bool) -> list[int]:
+    return [
+        position
+        for position, parameter in enumerate(parameters)
+        if "written" in parameter.marks and (appends or "appended-to" not in parameter.marks)
+    ]
+
+
+def _define(name: str, parameters: Sequence[Parameter], kernel: Callable[..., None], written: list[int]) -> Any:
     declarations = []
     for position, parameter in enumerate(parameters):
-        written = "written" in parameter.marks and (appends or "appended-to" not in parameter.marks)
-        alias = f"(a{position}!)" if written else ""
+        alias = f"(a{position}!)" if position in written else ""
         # Positional names: the compiler's passes give a meaning of their own to some, such as "out".
         declarations.append(f"{_TYPES[parameter.kind]}{alias}{'?' if parameter.optional else ''} arg{position}")
     _LIBRARY.define(f"{name}({', '.join(declarations)}, str site) -> ()")
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, fake_kernel, "Meta")
+    _LIBRARY.impl(name, _do_nothing, "Meta")
     return getattr(torch.ops.infinishim, name).default
 
 
@@ -46,14 +61,22 @@ class CompiledOperator:
             run(args[:-1], args[-1])
 
         name = name.replace(".", "_")
-        self._op = _define(name, parameters, kernel, appends=False)
+        self._written = _written(parameters, appends=False)
+        self._op = _define(name, parameters, kernel, self._written)
         # A cache declared as written may be cloned by the compiler, so only a call that appends says so.
         self._appended = [at for at, parameter in enumerate(parameters) if "appended" in parameter.marks]
         if self._appended:
-            self._appending_op = _define(f"{name}_appending", parameters, kernel, appends=True)
+            self._written_appending = _written(parameters, appends=True)
+            self._op_appending = _define(f"{name}_appending", parameters, kernel, self._written_appending)
 
     def trace(self, args: Arguments, site: str) -> None:
         """Put a call into the graph that is being compiled."""
+        from . import inductor_offsets  # noqa: F401
+
         appends = self._appended and args[self._appended[0]] is not None
+        op, written = (self._op_appending, self._written_appending) if appends else (self._op, self._written)
         plain = [arg.detach() if isinstance(arg, torch.Tensor) and arg.requires_grad else arg for arg in args]
-        (self._appending_op if appends else self._op)(*plain, site)
+        for position in written[1:]:
+            if plain[position] is not None:
+                torch.ops.infinishim.touch(plain[position])
+        op(*plain, site)
