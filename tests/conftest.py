@@ -20,3 +20,22 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_router():
+    """No kept plans, loaded providers or past warnings, before the test and after it."""
+    from support.routes import forget_everything
+
+    forget_everything()
+    yield
+    forget_everything()
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    """Counts from zero into a folder. Calling it returns the records so far."""
+    from infinishim.routing.ledger import LEDGER
+
+    with LEDGER.recording(tmp_path / "ledger"):
+        yield LEDGER.records

@@ -59,7 +59,7 @@ def _prepare(op: Attention, platform: Platform) -> Runner:
 
     def call(*args: Any, **kwargs: Any) -> None:
         try:
-            if torch.cuda.current_device() == device:
+            if device is None or torch.cuda.current_device() == device:
                 forward(*args, **kwargs)
             else:  # it launches on the current device, whatever the tensors'
                 with torch.cuda.device(device):

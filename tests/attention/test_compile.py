@@ -1,0 +1,103 @@
+"""Routed attention under torch.compile."""
+
+import inspect
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
+from infinishim.canonical.providers import CacheWrite
+from infinishim.compat.infini import ops
+from infinishim.routing import InfiniLMDeprecationWarning, LegacyFallbackWarning, policy
+from support import DEVICE, plugins
+from support.paged import Batch
+from support.reference import assert_matches
+from support.routes import indices
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def decode_step(q, k, v, slots, k_cache, v_cache, table, lens):
+    ops.paged_caching_infinilm(k, v, slots, k_cache, v_cache)
+    out = torch.empty_like(q)
+    ops.paged_attention_infinilm(q, k_cache, v_cache, table, lens, None, 0.125, out)
+    return out + 1
+
+
+def step_inputs(lengths, **options):
+    """A batch whose last tokens are not cached yet, with K and V halves of one buffer."""
+    batch = Batch([1] * len(lengths), lengths, device=DEVICE, **options)
+    slots = [pages[-1] * 16 + (length - 1) % 16 for pages, length in zip(batch.pages, lengths, strict=True)]
+    pool = torch.stack([batch.k_cache, batch.v_cache])
+    for slot in slots:
+        pool[:, slot // 16, :, slot % 16] = torch.nan
+    k, v = (torch.stack([tokens[-1] for tokens in side]) for side in (batch.keys, batch.values))
+    return batch, (batch.q, k, v, indices(*slots, dtype=torch.int64), *pool, batch.table, batch.lens)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_batch_size_and_writes_the_cache(backend):
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(decode_step, fullgraph=True, dynamic=True, backend=counter)
+    for lengths in ([100, 9, 30], [40, 100, 7, 18, 3]):
+        batch, inputs = step_inputs(lengths)
+        for _ in range(3):
+            assert_matches(compiled(*inputs), batch.expected() + 1)
+        torch.testing.assert_close(inputs[4], batch.k_cache, rtol=0, atol=0, equal_nan=True)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("sliced", ["outside", "inside"])
+def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, fresh_router, monkeypatch):
+    seen = []
+
+    def prepare(op, platform):
+        return lambda args: seen.append([args[cache.position].data_ptr() for cache in (op.k_cache, op.v_cache)])
+
+    def write(k, slots, *caches):
+        k_cache, v_cache = caches if sliced == "outside" else caches[0][1]
+        ops.paged_caching_infinilm(k, k, slots, k_cache.transpose(1, 2), v_cache.transpose(1, 2))
+
+    plugins.register(monkeypatch, "spy", prepare, CacheWrite)
+    pool = torch.zeros(2, 2, 5, 16, 3, 8)
+    with policy(providers=["spy"]):
+        caches = pool[1] if sliced == "outside" else [pool]
+        torch.compile(write, fullgraph=True, dynamic=True)(torch.ones(4, 3, 8), torch.arange(4), *caches)
+    assert seen == [[cache.data_ptr() for cache in pool[1]]]
+
+
+def test_compiled_site_warns_and_is_counted_at_its_line(ledger, fresh_router):
+    batch, inputs = step_inputs([9, 30], index_dtype=torch.int64)
+    compiled = torch.compile(decode_step, fullgraph=True, backend="aot_eager")
+    with torch.inference_mode(), pytest.warns(DeprecationWarning) as caught:
+        for _ in range(3):
+            assert_matches(compiled(*inputs), batch.expected() + 1)
+    line = inspect.getsourcelines(decode_step)[1] + 3
+    at_site = {warning.category for warning in caught if (warning.filename, warning.lineno) == (__file__, line)}
+    assert at_site == {InfiniLMDeprecationWarning, LegacyFallbackWarning}
+    counted = {(record.path, record.line): (record.decision.route, record.figures.calls) for record in ledger()}
+    assert counted == {(__file__, line - 2): ("canonical", 3), (__file__, line): ("legacy", 3)}
+
+
+def test_canonical_functions_compile_and_append():
+    batch = Batch([2, 2, 2], [9, 30, 20], device=DEVICE)
+
+    def both(q, k, v, k_new, v_new, lens):
+        appended = flash_attn_with_kvcache(
+            q.unflatten(0, (-1, 2)), k, v, k_new, v_new, cache_seqlens=lens - 2, block_table=batch.table, causal=True
+        )
+        return appended, *flash_attn_varlen_func(
+            q, k, v, batch.cu_q, batch.cu_k, 2, 30, causal=True, block_table=batch.table, return_attn_probs=True
+        )
+
+    new = [torch.stack([tokens[-2:].neg_() for tokens in side]) for side in (batch.keys, batch.values)]
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    appended, packed, lse, _ = compiled(batch.q, batch.k_paged, batch.v_paged, *new, batch.lens)
+    expected, expected_lse = batch.expected_with_lse()
+    assert_matches(appended, expected)
+    assert_matches(packed, expected)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-3, atol=1e-3)

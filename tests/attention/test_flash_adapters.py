@@ -1,0 +1,125 @@
+"""The adapters for FlashAttention 2, 3 and 4 and torch, against simulators of those packages."""
+
+import sys
+
+import pytest
+import torch
+
+from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
+from infinishim.canonical.providers import registry
+from infinishim.routing import explain, policy
+from support import flash_simulator as simulators
+from support.paged import Batch
+from support.reference import assert_matches
+from support.routes import decode_call, only, prefill_call, run
+
+pytestmark = pytest.mark.usefixtures("fresh_router")
+
+INSTALL = {
+    "fa2": simulators.install_fa2,
+    "fa3": simulators.install_fa3,
+    "fa4": simulators.install_fa4,
+    "torch": simulators.install_torch_kernel,
+}
+
+
+@pytest.fixture(params=INSTALL)
+def simulated(request, monkeypatch):
+    if request.param == "torch" and registry.status("torch").problem:
+        pytest.skip("this torch has no paged varlen attention to hold the adapter to")
+    INSTALL[request.param](monkeypatch)
+    with only(request.param), policy(finite_cache=True):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("call", "q_lens"), [(decode_call, [1, 1, 1]), (prefill_call, [1, 1, 1]), (prefill_call, [0, 1, 0]), (prefill_call, [4, 9, 2])]
+)  # fmt: skip
+def test_legacy_calls_fill_the_callers_out(simulated, call, q_lens):
+    batch = Batch(q_lens, [300, 9, 40], heads=8, page_size=256, strided=True)
+    assert_matches(run(*call(batch)), batch.expected())
+
+
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize(("causal", "window"), [(True, (-1, -1)), (True, (3, -1)), (False, (-1, -1)), (False, (4, 1))])
+def test_varlen_options_arrive(simulated, causal, window, paged):
+    batch = Batch([4, 9], [30, 12], page_size=256)
+    k, v = (batch.k_paged, batch.v_paged) if paged else (torch.cat(batch.keys), torch.cat(batch.values))
+    out = flash_attn_varlen_func(
+        batch.q, k, v, batch.cu_q, batch.cu_k, 9, 30, softmax_scale=0.3, causal=causal, window_size=window,
+        block_table=batch.table if paged else None,
+    )  # fmt: skip
+    assert_matches(out, batch.expected(scale=0.3, causal=causal, window=window))
+
+
+@pytest.mark.parametrize("length", [9, 256])
+def test_one_length_for_all_is_expanded_to_the_batch(simulated, length):
+    batch = Batch([1, 1], [length] * 2, page_size=256)
+    table = batch.table[:, :1]
+    out = flash_attn_with_kvcache(
+        batch.q[:, None], batch.k_paged, batch.v_paged, cache_seqlens=length, block_table=table
+    )
+    assert_matches(out, batch.expected())
+
+
+@pytest.mark.parametrize(("call", "q_lens"), [(decode_call, [1, 1]), (prefill_call, [4, 9])])
+def test_provider_gets_views_of_the_callers_memory(call, q_lens, monkeypatch):
+    simulator = simulators.install_fa2(monkeypatch)
+    batch = Batch(q_lens, [300, 9], page_size=256, strided=True)
+    with only("fa2"):
+        assert not explain(*call(batch)).costs
+        run(*call(batch))
+    (received,) = simulator.calls
+    callers = batch.q, batch.k_cache, batch.v_cache, batch.out
+    assert [tensor.data_ptr() for tensor in received] == [tensor.data_ptr() for tensor in callers]
+
+
+def test_build_without_a_feature_is_reported_once_and_the_next_provider_answers(monkeypatch, ledger):
+    simulator = simulators.install_fa2(monkeypatch)
+    simulator.failure = RuntimeError("This flash attention build does not support alibi.")
+    batch = Batch([1], [9], page_size=256, alibi=True)
+    with policy(providers=["fa2", "sdpa"]), pytest.warns(RuntimeWarning, match="skips provider fa2") as caught:
+        for _ in range(3):
+            assert_matches(run(*decode_call(batch)), batch.expected())
+        decision = explain(*decode_call(batch))
+    assert sum(warning.category is RuntimeWarning for warning in caught) == len(simulator.calls) == 1
+    assert (decision.provider, decision.refusals["fa2"][0].code) == ("sdpa", "run-time-refusal")
+    assert [(record.decision.provider, record.figures.calls) for record in ledger()] == [("sdpa", 3)]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("CUDA error: illegal")])
+def test_memory_and_device_errors_propagate(error, monkeypatch):
+    simulators.install_fa2(monkeypatch).failure = error
+    with policy(providers=["fa2", "sdpa"]), pytest.raises(type(error), match="CUDA"):
+        run(*decode_call(Batch([1], [9], page_size=256)))
+
+
+def test_fa4_alone_does_not_pass_for_fa2(monkeypatch):
+    simulators.install_module(monkeypatch, "flash_attn")
+    assert registry.status("fa2").problem == "flash-attn 2 is not installed"
+
+
+def test_fa2s_old_copy_does_not_pass_for_fa4(monkeypatch):
+    simulators.install_fa4(monkeypatch, forward=lambda q, k, v, page_table=None, out=None: None)
+    with pytest.warns(RuntimeWarning, match="overwritten"):
+        assert "overwritten" in registry.status("fa4").problem
+
+
+def test_later_fa2_builds_declare_their_sync(monkeypatch):
+    simulators.install_fa2(monkeypatch, version="2.8.4")
+    with only("fa2"):
+        assert [cost.code for cost in explain(*decode_call(Batch([1], [9], page_size=256))).costs] == ["host-sync"]
+
+
+@pytest.mark.parametrize("name", ["fa3", "torch"])
+def test_provider_that_never_ran_is_chosen_only_by_name(name, monkeypatch):
+    if name == "torch" and registry.status(name).problem:
+        pytest.skip("this torch has no paged varlen attention")
+    INSTALL[name](monkeypatch)
+    for module in ("triton", "flash_attn", "flash_attn.cute.interface"):
+        monkeypatch.setitem(sys.modules, module, None)
+    call = prefill_call(Batch([4], [9], page_size=256))
+    with policy(finite_cache=True):
+        assert explain(*call).provider == "sdpa"
+        with policy(providers=[name]):
+            assert explain(*call).provider == name

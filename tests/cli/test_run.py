@@ -1,0 +1,82 @@
+"""`infinishim run`, as a real process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from infinishim.routing.records import read_ledgers
+
+LEGACY_PROGRAM = """
+import multiprocessing, sys
+import infini.ops, torch
+
+def decode(index_dtype):
+    q, cache = torch.ones(1, 2, 8), torch.ones(1, 1, 4, 8)
+    table, lens = torch.zeros(1, 1, dtype=index_dtype), torch.ones(1, dtype=index_dtype)
+    infini.ops.paged_attention_infinilm(q, cache, cache, table, lens, None, 1.0, torch.empty_like(q))
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=decode, args=(torch.int64,))
+    child.start()
+    decode(torch.int64)
+    child.join()
+    sys.exit(7)
+"""
+
+
+@pytest.fixture
+def infinishim(tmp_path):
+    def call(*args, **files):
+        for name, source in files.items():
+            (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        environment = {name: value for name, value in os.environ.items() if "INFINISHIM" not in name}
+        command = [sys.executable, "-m", "infinishim.cli", *args]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
+
+    return call
+
+
+def test_table_lists_the_sites_of_this_run_and_its_children(infinishim, tmp_path):
+    (tmp_path / ".infinishim").mkdir()
+    (tmp_path / ".infinishim" / "older.jsonl").write_text("{}\n")
+    done = infinishim("run", "--verify", "1", "app.py", app=LEGACY_PROGRAM)
+    assert (done.returncode, done.stdout) == (7, "")
+    row = next(line for line in done.stderr.splitlines() if line.startswith("app.py:8"))
+    assert row.split()[1:4] == ["paged_attention_infinilm", "2", "legacy"]
+    assert "[index-dtype] block_tables is int64; needs int32" in done.stderr
+    assert "build the index tensors as int32" in done.stderr
+    assert [record.figures.verified for record in read_ledgers(tmp_path / ".infinishim").records] == [1, 1]
+
+
+@pytest.mark.parametrize("program", [["echo.py"], ["-m", "echo"]])
+def test_program_gets_its_arguments_even_those_that_look_like_ours(program, infinishim):
+    source = "import sys, helper; print(__name__, sys.argv[1:], 'torch' in sys.modules)"
+    words = ["--ledger", "x", "--help", "--", "-m"]
+    done = infinishim("run", *program, *words, echo=source, helper="")
+    assert (done.returncode, done.stdout) == (0, f"__main__ {words} False\n")
+    assert "no legacy operator was called" in done.stderr
+
+
+def test_exception_shows_the_programs_traceback_and_then_the_summary(infinishim):
+    done = infinishim("run", "bad.py", bad="raise KeyError('oops')")
+    assert done.returncode == 1
+    assert done.stderr.count('  File "') == 1
+    assert done.stderr.index("KeyError: 'oops'") < done.stderr.index("infinishim:")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["absent.py"], "script absent.py does not exist"),
+        (["-m", "absent"], "-m names 'absent'"),
+        (["--verify", "5", "app.py"], "--verify is '5'; needs a share"),
+        (["--ledgr", "app.py"], "--ledgr is not an option"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_runs_nothing(args, message, infinishim):
+    done = infinishim("run", *args, app="print('ran')")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr

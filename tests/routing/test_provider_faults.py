@@ -1,0 +1,22 @@
+import pytest
+
+from infinishim.routing import explain, policy
+from support import plugins
+from support.paged import Batch
+from support.reference import assert_matches
+from support.routes import decode_call, prefill_call, run
+
+
+def fail(*args):
+    raise ImportError("undefined symbol: _ZN3c10")
+
+
+@pytest.mark.parametrize(("stage", "code"), [("load", "unavailable"), ("prepare", "run-time-refusal")])
+def test_failing_provider_is_reported_once_and_the_next_is_tried(stage, code, fresh_router, monkeypatch):
+    plugins.register(monkeypatch, "broken", fail, load=fail if stage == "load" else str)
+    batch = Batch([1], [9])
+    with policy(providers=["broken", "sdpa"]), pytest.warns(RuntimeWarning, match="broken.*undefined symbol") as caught:
+        for call in (decode_call, prefill_call, decode_call):
+            assert_matches(run(*call(batch)), batch.expected())
+        assert [reason.code for reason in explain(*decode_call(batch)).refusals["broken"]] == [code]
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
