@@ -20,7 +20,8 @@ Guard = Callable[[Arguments], bool]
 
 
 def _tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    return torch._C._dynamo.guards.TensorGuards(
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],

@@ -20,7 +20,7 @@ def _laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, model.stride(), strict=True))
     if 0 < values.numel() <= span <= _MOST_PADDING * values.numel() and 0 not in model.stride():
         return values.new_zeros(span).as_strided(values.shape, model.stride()).copy_(values)
-    order = sorted(range(model.ndim), key=lambda axis: -model.stride(axis) if model.stride(axis) else -span)
+    order = sorted(range(model.ndim), key=lambda axis: -(model.stride()[axis] or span))
     return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device).copy_(values)
 
 
