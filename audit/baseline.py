@@ -7,12 +7,15 @@ import json
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from .model import Audit, Site, relative
+from .scan.findings import Use
 
 FORMAT = "infinishim-baseline"
 VERSION = 1
+
+_USES = (*get_args(Use), "run-time")
 
 
 class Key(NamedTuple):
@@ -66,6 +69,8 @@ def _entry(item: Any) -> tuple[Key, int]:
     is_whole = isinstance(item, dict) and all(isinstance(item.get(name), str) for name in Key._fields)
     if not is_whole or type(item.get("count")) is not int or item["count"] < 1:
         raise ValueError(f"a site is {json.dumps(item)[:200]}; needs {', '.join(Key._fields)} and a count of 1 or more")
+    if item["use"] not in _USES:
+        raise ValueError(f"a site's use is {item['use']!r}; needs one of {', '.join(_USES)}")
     return Key(*(item[name] for name in Key._fields)), item["count"]
 
 

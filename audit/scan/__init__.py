@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,8 +13,14 @@ from .python import PythonScan
 from .source import UnreadableError, decode, read_bytes, unix_lines
 from .walk import CPP, PYTHON, Walk
 
-_ENTRY_POINTS = [entry.name.encode() for entry in LEGACY if entry.kind == "entry-point"]
-_CPP_WORDS = [word.encode() for word, entry in WORDS.items() if entry.kind == "entry-point" and word[-1] != "_"]
+
+def _searches(words: Iterable[str]) -> list[tuple[bytes, re.Pattern[bytes]]]:
+    """`in` is far faster than a regular expression, but finds "rope" in "property"."""
+    return [(word.encode(), re.compile(rf"{word}(?<!\w{word})_?\b".encode())) for word in words]
+
+
+_IN_PYTHON = _searches(entry.name for entry in LEGACY if entry.kind == "entry-point")
+_IN_CPP = _searches(word for word, entry in WORDS.items() if entry.kind == "entry-point" and word[-1] != "_")
 _IN_CORE = re.compile(rb"op\s*::|infinicore")
 
 
@@ -38,18 +44,16 @@ class Scan:
     unreadable: dict[str, str] = field(default_factory=dict)
 
 
-def _has_word(data: bytes, word: bytes) -> bool:
-    """`in` is far faster than a regular expression, but finds "rope" in "property"."""
-    return word in data and re.search(word + rb"(?<![^\W]" + word + rb")_?\b", data) is not None
-
-
 def _may_hold_a_site(data: bytes, is_python: bool) -> bool:
     """A site cannot be written without its operator's name, so most files need no parsing."""
     if b"_infinilm" in data or b"Infinilm" in data or b"\0" in data:
         return True
-    if is_python:
-        return b"infinicore" in data and any(_has_word(data, word) for word in _ENTRY_POINTS)
-    return any(_has_word(data, word) for word in _CPP_WORDS) and _IN_CORE.search(data) is not None
+    if is_python and b"infinicore" not in data:
+        return False
+    for word, whole in _IN_PYTHON if is_python else _IN_CPP:
+        if word in data and whole.search(data):
+            return is_python or _IN_CORE.search(data) is not None
+    return False
 
 
 def _is_python(path: str, data: bytes) -> bool:

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from ...routing.catalogue import Entry
 from .findings import EXCUSE, LEGACY, Comment, Finding, Findings, Mention, Use, excuse
-from .python_names import Meaning, Names, imported
+from .python_names import Meaning, Names, end, imported, last_word, start
 from .source import UnreadableError
 from .spellings import MODULES, SPELLINGS
 
 _DEPRECATED = frozenset(
     name for entry in LEGACY if entry.kind == "deprecated" for name in (entry.name, entry.class_name)
 )
+_WORDS = _DEPRECATED | {entry.name for entry in LEGACY}
 
 
 def parse(text: str) -> ast.Module:
@@ -42,7 +43,7 @@ class PythonScan:
         self.tree = parse(text)
         self.names = Names(self.tree)
         self.findings = Findings()
-        self.nodes: dict[Finding, ast.expr] = {}
+        self.nodes: dict[Finding, ast.AST] = {}
         """The expression that names the operator at each site."""
         self._lines = text.split("\n")
         self._find_sites()
@@ -67,7 +68,8 @@ class PythonScan:
 
     def _find_sites(self) -> None:
         aliases, followed, instance_calls = [], set(), []
-        for node in self.names.reads:
+        words = self.names.carriers(_WORDS)
+        for node in [node for node in self.names.reads if last_word(node) in words]:
             meanings = self._operators(node)
             call = self.call_of(node)
             if not meanings:
@@ -88,7 +90,7 @@ class PythonScan:
         # An alias is as good as an import if this module uses it. Otherwise another module may.
         for node, meaning in aliases:
             if node in followed:
-                self._include(node.lineno)
+                self._include(start(node)[0])
             else:
                 self._add(node, SPELLINGS[meaning.name], "reference", None)
         made_by = {self.call_of(node): site for site, node in self.nodes.items() if site.use == "class"}
@@ -96,15 +98,15 @@ class PythonScan:
             if constructor in made_by:
                 made_by[constructor].also_at.append(range(call.lineno, (call.end_lineno or 0) + 1))
 
-    def _add(self, node: ast.expr, entry: Entry, use: Use, call: ast.Call | None) -> None:
-        whole = call or node
-        column = len(self._lines[whole.lineno - 1].encode()[: whole.col_offset].decode()) + 1
+    def _add(self, node: ast.AST, entry: Entry, use: Use, call: ast.Call | None) -> None:
+        line, bytes_in = start(call or node)
+        column = len(self._lines[line - 1].encode()[:bytes_in].decode()) + 1
         arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords])) if call else ""
-        site = Finding(entry, use if call else "reference", whole.lineno, column, whole.end_lineno or 0, arguments)
+        site = Finding(entry, use if call else "reference", line, column, end(call or node)[0], arguments)
         self.findings.sites.append(site)
         self.nodes[site] = node
 
-    def _note_if_untraced(self, callee: ast.expr) -> None:
+    def _note_if_untraced(self, callee: ast.AST) -> None:
         if isinstance(callee, ast.Name) and callee.id in _DEPRECATED:
             bindings = self.names.bindings(callee.id, callee)
             if not bindings or any(isinstance(binding.value, str) for binding in bindings):

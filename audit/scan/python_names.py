@@ -2,7 +2,7 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,13 @@ _END = (1 << 30, 0)
 _EVERYWHERE = ((0, 0), _END)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = {*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef}
+_BINDERS = {
+    ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar, ast.Import,
+    ast.ImportFrom, ast.Global, ast.Nonlocal,
+}  # fmt: skip
+_BLOCKS = ("body", "orelse", "finalbody")
+_LEAVES = ("ctx", "op")
 _IMPORTERS = ("importlib.import_module", "pytest.importorskip")
 
 
@@ -65,6 +72,23 @@ def _literal(call: ast.Call, at: int) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def last_word(node: ast.AST) -> str:
+    """Of a name, an attribute or a `getattr` with a literal; else empty."""
+    if type(node) is ast.Call:
+        return (_literal(node, 1) or "") if getattr(node.func, "id", None) == "getattr" else ""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _last_words(value: ast.expr | str) -> list[str]:
+    """Of each expression that `value` may be, or be made by."""
+    if isinstance(value, str):
+        return [value.rpartition(".")[2]]
+    if isinstance(value, ast.IfExp | ast.BoolOp):
+        choices = value.values if isinstance(value, ast.BoolOp) else (value.body, value.orelse)
+        return [word for choice in choices for word in _last_words(choice)]
+    return [last_word(value), *(_last_words(value.func) if isinstance(value, ast.Call) else ())]
+
+
 class Names:
     """One module's scopes and bindings.
 
@@ -76,14 +100,11 @@ class Names:
     def __init__(self, tree: ast.Module) -> None:
         self.module = Scope(tree)
         self.parents: dict[ast.AST, ast.AST] = {}
-        self.reads: dict[ast.expr, Scope] = {}
+        self.reads: dict[ast.AST, Scope] = {}
         self.imports: list[ast.Import | ast.ImportFrom] = []
+        self._assigned: list[tuple[str, ast.expr | str]] = []
         self._meanings: dict[ast.AST, frozenset[Meaning]] = {}
-        pending: list[tuple[ast.AST, Scope, Stretch]] = [(tree, self.module, _EVERYWHERE)]
-        while pending:
-            node, scope, block = pending.pop()
-            self._note(node, scope, block)
-            pending += reversed(self._children(node, scope, block))
+        self._visit(tree, self.module, _EVERYWHERE)
 
     def meanings(self, node: ast.AST) -> frozenset[Meaning]:
         """All that an expression may stand for."""
@@ -92,7 +113,7 @@ class Names:
             self._meanings[node] = frozenset(self._evaluate(node))
         return self._meanings[node]
 
-    def bindings(self, name: str, at: ast.expr) -> list[Binding]:
+    def bindings(self, name: str, at: ast.AST) -> list[Binding]:
         """Those of `name` that may be in force where `at` is evaluated."""
         scope: Scope | None = self.reads[at]
         position = start(at)
@@ -105,6 +126,14 @@ class Names:
                 position = _END  # a function runs later, when the scopes around it have bound their names
             scope = scope.parent
         return []
+
+    def carriers(self, words: Set[str]) -> set[str]:
+        """These words, and each name or attribute of `self` that an import or assignment may make stand for one."""
+        found = set(words)
+        spelled = [(name, _last_words(value)) for name, value in self._assigned]
+        while more := {name for name, sources in spelled if name not in found and not found.isdisjoint(sources)}:
+            found |= more
+        return found
 
     def is_aliased(self, node: ast.AST) -> bool:
         """Whether the expression is assigned to names that `meanings` follows."""
@@ -155,38 +184,49 @@ class Names:
             else:
                 yield Meaning(binding.value, node) if binding.value else Meaning("")
 
-    def _children(self, node: ast.AST, scope: Scope, block: Stretch) -> list[tuple[ast.AST, Scope, Stretch]]:
-        opens = isinstance(node, (*_FUNCTIONS, ast.ClassDef, *_COMPREHENSIONS))
-        inner = Scope(node, scope) if opens else scope
-        children = []
+    def _visit(self, node: ast.AST, scope: Scope, block: Stretch) -> None:
+        """Most of a scan's time goes here, so the commonest nodes take the shortest way."""
+        kind = type(node)
+        if kind is ast.Name or kind is ast.Attribute or kind is ast.Call:
+            context = type(getattr(node, "ctx", None))
+            if context is ast.Store:
+                self._note_assignment(node, scope, block)
+            elif context is not ast.Del:
+                self.reads[node] = scope
+            if kind is ast.Name:
+                return
+        elif kind in _BINDERS:
+            self._note(node, scope, block)
+        inner = self._open(node, scope) if kind in _SCOPES else None
         for key in node._fields:
-            value = getattr(node, key, None)
-            if key == "ctx" or not value or not isinstance(value, list | ast.AST):
-                continue
-            items = [item for item in value if isinstance(item, ast.AST)] if isinstance(value, list) else [value]
+            children = getattr(node, key, None)
+            if type(children) is not list:
+                if key in _LEAVES or not isinstance(children, ast.AST):
+                    continue
+                children = [children]
             where, stretch = scope, block
-            if opens and (key == "body" or isinstance(node, _COMPREHENSIONS)):
+            if inner and (key == "body" or kind in _COMPREHENSIONS):
                 where, stretch = inner, _EVERYWHERE
-            elif items and isinstance(items[0], ast.stmt) and not isinstance(node, ast.Module | ast.With):
-                stretch = (start(items[0]), end(items[-1]))
-            for item in items:
-                self.parents[item] = node
-                children.append((item, where, stretch))
+            elif key in _BLOCKS and children and kind is not ast.Module and kind is not ast.With:
+                stretch = (start(children[0]), end(children[-1]))
+            for child in children:
+                if isinstance(child, ast.AST):
+                    self.parents[child] = node
+                    if type(child) is not ast.Constant:
+                        self._visit(child, where, stretch)
+
+    def _open(self, node: ast.AST, around: Scope) -> Scope:
+        scope = Scope(node, around)
         if isinstance(node, _FUNCTIONS):
-            for parameter in ast.iter_child_nodes(node.args):
-                if isinstance(parameter, ast.arg):
-                    inner.bindings[parameter.arg].append(Binding((0, 0), _EVERYWHERE, None, parameter))
-        return children
+            given = node.args
+            for parameter in filter(
+                None, (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)
+            ):
+                scope.bindings[parameter.arg].append(Binding((0, 0), _EVERYWHERE, None, parameter))
+        return scope
 
     def _note(self, node: ast.AST, scope: Scope, block: Stretch) -> None:
-        if isinstance(node, ast.Name | ast.Attribute):
-            if isinstance(node.ctx, ast.Load):
-                self.reads[node] = scope
-            elif isinstance(node.ctx, ast.Store):
-                self._note_assignment(node, scope, block)
-        elif isinstance(node, ast.Call):
-            self.reads[node] = scope
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             _bind(scope, node.name, Binding(end(node), block, None, node))
         elif isinstance(node, ast.ExceptHandler | ast.MatchAs | ast.MatchStar) and node.name:
             _bind(scope, node.name, Binding(start(node), None, None, node))
@@ -194,24 +234,27 @@ class Names:
             self.imports.append(node)
             for name, dotted in imported(node):
                 _bind(scope, name, Binding(end(node), block, dotted, node))
+                self._assigned.append((name, dotted))
         elif isinstance(node, ast.Global | ast.Nonlocal) and scope.parent:
             scope.owners.update(dict.fromkeys(node.names, self.module if type(node) is ast.Global else scope.parent))
 
-    def _note_assignment(self, target: ast.Name | ast.Attribute, scope: Scope, block: Stretch) -> None:
+    def _note_assignment(self, target: ast.AST, scope: Scope, block: Stretch) -> None:
         statement = parent = self.parents[target]
         value = None
         if isinstance(parent, ast.Tuple) and isinstance(outer := self.parents[parent], ast.Assign):
             statement = outer
             if isinstance(outer.value, ast.Tuple) and len(outer.value.elts) == len(parent.elts):
-                value = outer.value.elts[parent.elts.index(target)]
+                value = dict[ast.AST, ast.expr](zip(parent.elts, outer.value.elts, strict=True))[target]
         elif isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
             if (value := parent.value) is None:
                 return
         else:
             statement = target
+        if value is not None:
+            self._assigned.append((last_word(target), value))
         if isinstance(target, ast.Name):
             _bind(scope, target.id, Binding(end(statement), block, value, statement))
-        elif _is_own_attribute(target) and (owner := _class_around(scope)):
+        elif isinstance(target, ast.Attribute) and _is_own_attribute(target) and (owner := _class_around(scope)):
             owner.bindings[f".{target.attr}"].append(Binding((0, 0), None, value, statement))
 
 
