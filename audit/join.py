@@ -85,7 +85,7 @@ class _Join:
                 versions[path, record.source].append(record)
             else:
                 self._add_unscanned(record)
-        outdated = defaultdict(list)
+        outdated: dict[str, list[Record]] = defaultdict(list)
         for (path, source), group in versions.items():
             sites = [_site_of(record, self._in_source.get(path, ())) for record in group]
             if source not in ("", locator.digest(path)) and not all(sites):

@@ -48,6 +48,8 @@ class Locator:
             same = [candidate for candidate in candidates if os.path.realpath(candidate) == real]
             if same or inside(path, self._scan.walk.root):  # then it is that file, or one that the scan left out
                 return same[0] if same else None
+            if source and source == self.digest(path):  # the file that ran is here, so only its copies will do
+                candidates = [candidate for candidate in candidates if self.digest(candidate) == source]
         ranked = defaultdict(list)
         for candidate in candidates:
             tail = _shared_tail(parts, _parts(candidate))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TextIO
 
 _PIPED_WIDTH = 80
+_WIDEST_SITE = 72  # a longer one pushes its own row out, and not every row
 _INDENT = "    "
 
 
@@ -93,6 +94,7 @@ class Printer:
         """Rows of a site, an operator, a count and a verdict. A narrow terminal gets two lines for each."""
         rows = [Row(("site", "operator", "calls", last_column)), *rows]
         widths = [max(len(printable(row.cells[column])) for row in rows) for column in range(4)]
+        widths[0] = min(widths[0], _WIDEST_SITE)
         stacked = self._console is not None and sum(widths) + 6 > self._width
         for (site, operator, calls, verdict), details, style in rows[stacked:]:
             if stacked:

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -56,28 +57,29 @@ def command(
         reading = read_ledgers(*ledger) if ledger else None
         audit = join(scan(paths, exclude or ()), reading, target, finite_cache)
         for path in filter(None, (output, write_baseline)):
-            if str(path.absolute()) in audit.scan.paths and path.exists():
+            if os.path.abspath(path) in audit.scan.paths:
                 fail(f"{path} is one of the scanned sources; needs another name")
         report = reports.Report(audit, baselines.compare(audit, accepted) if accepted else None)
-        if format is Format.terminal and output is None:
-            reports.write(format.value, report, sys.stdout)
-        else:
-            _deliver(format, report, output)
+        if output:
+            write_file(output, _rendered(format, report))
         if write_baseline:
             write_file(write_baseline, baselines.dump(audit))
-            print(f"Wrote the baseline {printable(str(write_baseline))}", file=sys.stderr)
+    remarks = [f"Wrote the baseline {write_baseline}"] if write_baseline else []
+    if output is None and format is Format.terminal:
+        reports.write(format.value, report, sys.stdout)
+    else:  # what a person must not miss goes to stderr as well
+        remarks += [*(f"notice: {notice}" for notice in audit.notices), report.verdict]
+        if output:
+            remarks.append(f"{report.headline}. Wrote {output}")
+        else:
+            typer.echo(_rendered(format, report).encode(), nl=False)  # UTF-8, whatever the locale
+    for remark in filter(None, remarks):
+        print(printable(remark), file=sys.stderr)
     if report.comparison and report.comparison.failed:
         raise typer.Exit(1)
 
 
-def _deliver(format: Format, report: reports.Report, output: Path | None) -> None:
-    """A document is UTF-8 whatever the locale. What a person must not miss goes to stderr as well."""
+def _rendered(format: Format, report: reports.Report) -> str:
     document = io.StringIO()
     reports.write(format.value, report, document)
-    if output:
-        write_file(output, document.getvalue())
-    else:
-        typer.echo(document.getvalue().encode(), nl=False)
-    lines = [*(f"notice: {notice}" for notice in report.audit.notices), report.verdict]
-    for line in filter(None, [*lines, output and f"{report.headline}. Wrote {output}"]):
-        print(printable(line), file=sys.stderr)
+    return document.getvalue()

@@ -33,9 +33,9 @@ def command(
         migration = plan(audit)
         if write:
             write_all({path: change.after.encode(change.encoding) for path, change in migration.changes.items()})
-        else:
-            for path, change in migration.changes.items():
-                typer.echo(change.diff(printable(shown(path, audit.root))).encode(), nl=False)
+    if not write:
+        for path, change in migration.changes.items():
+            typer.echo(change.diff(printable(shown(path, audit.root))).encode(), nl=False)
     _list_outcomes(migration, audit, write)
     if check and migration.changes:
         raise typer.Exit(1)

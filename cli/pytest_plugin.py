@@ -61,5 +61,5 @@ def infinishim_route(request: pytest.FixtureRequest) -> Iterator[str]:
 
     if not hasattr(request, "param"):
         pytest.fail(f"{_MARKER} needs a test that pytest can parametrise, which a unittest.TestCase's is not")
-    with policy(**({"providers": []} if request.param == "legacy" else {"fallback": False})):
+    with policy(providers=[], fallback=True) if request.param == "legacy" else policy(fallback=False):
         yield request.param

@@ -75,7 +75,7 @@ def plan(audit: Audit) -> Migration:
     for path, sites in candidates.items():
         try:
             change, outcomes = _rewrite_file(audit.scan.files[path], sites)
-        except UnreadableError as error:
+        except (UnreadableError, RecursionError) as error:
             migration.outcomes += [Outcome(site, (Reason("file", str(error), "rewrite it by hand"),)) for site in sites]
             continue
         migration.outcomes += outcomes

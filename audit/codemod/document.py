@@ -4,7 +4,7 @@ import ast
 import itertools
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from ..scan.python import PythonScan, comments
@@ -23,7 +23,7 @@ def lines_of(text: str) -> list[str]:
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
-def identifiers(tree: ast.AST) -> set[str]:
+def _identifiers(tree: ast.AST) -> set[str]:
     """Every name that is read or bound anywhere in `tree`."""
     names = set()
     for node in ast.walk(tree):
@@ -32,7 +32,7 @@ def identifiers(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.Global | ast.Nonlocal):
             names.update(node.names)
         elif not isinstance(node, ast.keyword):
-            names.update(getattr(node, key, None) for key in ("id", "arg", "name"))
+            names.update(getattr(node, key, "") for key in ("id", "arg", "name"))
     return names
 
 
@@ -45,6 +45,7 @@ class Document:
     def __init__(self, text: str) -> None:
         self.text = text
         self.scan = PythonScan(unix_lines(text))
+        self.identifiers = cache(_identifiers)
         self._lines = lines_of(text)
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]
         self.width = min(max(88, *(len(line.rstrip()) for line in self._lines)), 120)

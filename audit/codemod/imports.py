@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ...routing.catalogue import OPS, Entry
 from ..scan.python_names import end, start
 from ..scan.spellings import FALLBACKS, SHIM, SPELLINGS
-from .document import Document, Edit, identifiers, unused_name
+from .document import Document, Edit, unused_name
 from .fixer import decline
 
 
@@ -18,11 +18,12 @@ class Imports:
     def __init__(self, document: Document, is_package: bool) -> None:
         self._document, self._names = document, document.scan.names
         self._is_package = is_package
-        self._taken = identifiers(document.scan.tree)
+        self._taken = document.identifiers(document.scan.tree)
+        self._scopes = {self._names.module, *self._names.reads.values()}
         self._rewritten: dict[ast.ImportFrom, dict[ast.Name, Entry]] = defaultdict(dict)
-        self._added: dict[str, ast.expr] = {}
+        self._added: dict[str, ast.AST] = {}
 
-    def callee(self, node: ast.expr, entry: Entry) -> str:
+    def callee(self, node: ast.AST, entry: Entry) -> str:
         """The expression that names `entry`'s replacement, where `node` named `entry`."""
         spellings = {meaning.name for meaning in self._names.meanings(node)}
         if any(SPELLINGS.get(name) != entry for name in spellings):
@@ -46,11 +47,11 @@ class Imports:
             return self._local_name(statement, entry)
         raise decline("alias", "it is called through an alias; needs to be called by its own name")
 
-    def check_torch(self, at: ast.expr) -> None:
+    def check_torch(self, at: ast.AST) -> None:
         if any(binding.value != "torch" for binding in self._names.bindings("torch", at)):
             raise decline("name-taken", "the name torch is not only the module here; needs to be")
 
-    def accept(self, node: ast.expr, entry: Entry, needs_torch: bool) -> None:
+    def accept(self, node: ast.AST, entry: Entry, needs_torch: bool) -> None:
         if needs_torch and not self._is_sure("torch", "torch", node):
             self._added.setdefault("import torch", node)
         if entry.kind == "entry-point":
@@ -65,36 +66,35 @@ class Imports:
         for statement, users in self._rewritten.items():
             yield from self._reimport(statement, users)
 
-    def _is_module(self, node: ast.expr) -> bool:
+    def _is_module(self, node: ast.AST) -> bool:
         return all(meaning.name in (OPS, SHIM + OPS) for meaning in self._names.meanings(node))
 
-    def _is_sure(self, name: str, module: str, at: ast.expr) -> bool:
+    def _is_sure(self, name: str, module: str, at: ast.AST) -> bool:
         """Whether `name` has been imported as `module` by the time `at` runs, and not only for a type checker."""
         bindings = self._names.bindings(name, at)
         return all(binding.value == module for binding in bindings) and any(
             binding.block and binding.after <= start(at) <= binding.block[1] for binding in bindings
         )
 
-    def _ops_module(self, at: ast.expr) -> str:
+    def _ops_module(self, at: ast.AST) -> str:
         known = (name for name in sorted(self._names.module.bindings) if self._is_sure(name, SHIM + OPS, at))
         return next(known, None) or unused_name("infini_ops" if "ops" in self._taken else "ops", self._taken)
 
-    def _import_of(self, node: ast.expr) -> ast.ImportFrom | None:
+    def _import_of(self, node: ast.AST) -> ast.ImportFrom | None:
         bindings = self._names.bindings(node.id, node) if isinstance(node, ast.Name) else []
         return bindings[0].node if len(bindings) == 1 and isinstance(bindings[0].node, ast.ImportFrom) else None
 
     def _local_name(self, statement: ast.ImportFrom, entry: Entry) -> str:
         """The replacement's own name, unless that means something else in this module, or a star may bring it."""
         name = str(entry.replacement)
-        scopes = {self._names.module, *self._names.reads.values()}
-        meanings = {binding.value for scope in scopes for binding in scope.bindings.get(name, ())}
+        meanings = {binding.value for scope in self._scopes for binding in scope.bindings.get(name, ())}
         starred = any(each is not statement and each.names[0].name == "*" for each in self._names.imports)
         is_free = name not in self._taken or meanings == {f"{statement.module}.{name}"}
         return name if is_free and not starred else unused_name(f"infini_{name}", self._taken)
 
-    def _at_the_top(self, line: str, first_user: ast.expr) -> Edit:
+    def _at_the_top(self, line: str, first_user: ast.AST) -> Edit:
         document, body = self._document, self._document.scan.tree.body
-        earlier = [each for each in body if end(each)[0] < first_user.lineno]
+        earlier = [each for each in body if end(each)[0] < start(first_user)[0]]
         imports = [each for each in earlier if isinstance(each, ast.Import | ast.ImportFrom)]
         if imports or (earlier and ast.get_docstring(document.scan.tree) is not None):
             last = (imports or body[:1])[-1]
@@ -114,16 +114,19 @@ class Imports:
             yield Edit(at, at, line + self._gap(statement, "; "))
             return
         present = {_as(alias.name, alias.asname or alias.name) for alias in statement.names}
+        any_kept = False
         for alias in statement.names:
             old = alias.asname or alias.name
             if old not in wanted:
+                any_kept = True
                 continue
             new, stays = wanted[old], self._is_still_needed(old, statement, users)
             first, last = document.start(alias), document.end(alias)
             if new not in present:
                 yield Edit(first, first, f"{new},{self._gap(alias)}") if stays else Edit(first, last, new)
             elif not stays:
-                yield self._removal(alias, statement)
+                yield self._removal(alias, statement, any_kept)
+            any_kept |= stays or new not in present
             present.add(new)
 
     def _gap(self, node: ast.AST, within_a_line: str = " ") -> str:
@@ -131,14 +134,14 @@ class Imports:
         lead = self._document.lead(node)
         return within_a_line if lead.strip() else self._document.newline(node) + lead
 
-    def _removal(self, alias: ast.alias, statement: ast.ImportFrom) -> Edit:
+    def _removal(self, alias: ast.alias, statement: ast.ImportFrom, follows_another: bool) -> Edit:
         """With its comma, and with its line if it has that to itself."""
         document = self._document
         first, last, lead = document.start(alias), document.end(alias), document.lead(alias)
         rest = document.text[last : document.after_line(end(alias)[0])]
         if not lead.strip() and rest.strip() in ("", ",") and end(alias)[0] < end(statement)[0]:
             return Edit(first - len(lead), last + len(rest), "")
-        if before := re.search(r",[ \t]*$", lead):
+        if follows_another and (before := re.search(r",[ \t]*$", lead)):
             return Edit(first - len(before[0]), last, "")
         return Edit(first, last + len(rest) - len(rest.lstrip(", \t")), "")
 

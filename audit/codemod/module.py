@@ -4,6 +4,7 @@ import ast
 import os
 import re
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ...core.reasons import Reason
@@ -108,10 +109,15 @@ class Module:
                 raise decline("nested", "one legacy site stands inside another; needs them apart")
             if other.entry == finding.entry and finding.entry.routes != "always":
                 raise decline("shared-line", "the ledger cannot tell two calls on one line apart", "split the line")
-        for each in self._scan.names.reads:
-            is_probe = isinstance(each, ast.Call) and getattr(each.func, "id", None) == "hasattr"
-            if is_probe and any(getattr(part, "value", None) == finding.entry.name for part in ast.walk(each)):
-                raise decline("probed", f"line {each.lineno} asks whether the old name exists; needs to change with it")
+        if line := self._probes.get(finding.entry.name):
+            raise decline("probed", f"line {line} asks whether the old name exists; needs to change with the call")
+
+    @cached_property
+    def _probes(self) -> dict[object, int]:
+        """The names that the module passes to `hasattr`, and where."""
+        calls = (node for node in self._scan.names.reads if isinstance(node, ast.Call) and len(node.args) == 2)
+        probes = (call.args[1] for call in calls if getattr(call.func, "id", None) == "hasattr")
+        return {name.value: name.lineno for name in probes if isinstance(name, ast.Constant)}
 
     def _canonical(self, fixer: Fixer, args: dict[str, Arg]) -> Canonical:
         own = dict(args)
@@ -119,7 +125,7 @@ class Module:
         if index and index.value not in (0, None):
             raise decline("implementation-index", "implementation_index is computed; needs to be 0 or left out")
         canonical = fixer.function(**own)
-        if canonical.uses_torch and self._may_hold_core_tensors():
+        if canonical.uses_torch and self._may_hold_core_tensors:
             raise decline("tensor-type", "this module may pass infinicore tensors; the rewrite needs torch's")
         if not stream or not stream.node:
             return canonical
@@ -128,6 +134,7 @@ class Module:
             raise decline("stream", "the rewrite works on torch's current stream; needs stream to be that one")
         return replace(canonical, arguments={**canonical.arguments, "stream": stream})
 
+    @cached_property
     def _may_hold_core_tensors(self) -> bool:
         names = self._scan.names
         seen = {meaning.name for node in names.reads for meaning in names.meanings(node)}

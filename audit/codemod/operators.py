@@ -103,7 +103,7 @@ def top_k_top_p_sample(*, logits: Arg, k: Arg = _NONE, p: Arg = _NONE, seed: Arg
         raise decline("missing-filter", "k or p is None; needs both", "pass the vocabulary size as k, or 1.0 as p")
     fits = isinstance(seed.value, int) and seed.value < 2**63
     arguments = {
-        "logits": logits, "top_k": f"{k}.expand(len({logits}))", "top_p": f"{p}.expand(len({logits}))",
+        "logits": logits, "top_k": f"{k}.expand({logits}.shape[0])", "top_p": f"{p}.expand({logits}.shape[0])",
         "filter_apply_order": '"top_k_first"', "deterministic": True, "check_nan": False,
         "seed": seed if fits else f"({seed} + 2**63) % 2**64 - 2**63", "offset": offset, "out": out,
     }  # fmt: skip
@@ -113,7 +113,7 @@ def top_k_top_p_sample(*, logits: Arg, k: Arg = _NONE, p: Arg = _NONE, seed: Arg
 
 @fixer("infini.ops.topksoftmax_infinilm")
 def topksoftmax(*, input: Arg, topk: Arg, norm: Arg, values: Arg, indices: Arg) -> Canonical:
-    shape = f"{indices}.shape" if topk.is_inert else f"(len({indices}), {topk})"
+    shape = f"{indices}.shape" if topk.is_inert else f"({indices}.shape[0], {topk})"
     arguments = {
         "gating_output": input, "renormalize": norm, "topk_weights": values, "topk_indices": indices,
         "token_expert_indices": f"{indices}.new_empty({shape})",

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from .document import Document, Edit, identifiers, unused_name
+from .document import Document, Edit, unused_name
 from .fixer import SLOT, Arg, Canonical, decline
 from .ordering import arrange
 
@@ -59,19 +59,19 @@ class Renderer:
 
     def _target(self) -> str | None:
         """The one name that the statement assigns, if that is all it does."""
-        targets = getattr(self._statement, "targets", ())
+        targets = getattr(self._statement, "targets", [])
         return getattr(targets[0], "id", None) if len(targets) == 1 else None
 
     def _name_locals(self) -> dict[str, str]:
         scope = self._document.scan.names.reads[self._call]
         is_local = isinstance(scope.node, ast.FunctionDef | ast.AsyncFunctionDef)
-        taken = identifiers(scope.node if is_local else self._document.scan.tree)
+        taken = set(self._document.identifiers(scope.node if is_local else self._document.scan.tree))
         names = {}
         for name in (*self._hoisted, *self._canonical.made):
             names[name] = unused_name("x" if name == "input" else name, taken)
             taken.add(names[name])
         target = self._target()
-        if "result" in names and target and target not in identifiers(self._call):
+        if "result" in names and target and target not in self._document.identifiers(self._call):
             names["result"] = target
         return names
 

@@ -67,7 +67,8 @@ class PythonScan:
         return [meaning for meaning in self.names.meanings(node) if meaning.name in SPELLINGS]
 
     def _find_sites(self) -> None:
-        aliases, followed, instance_calls = [], set(), []
+        followed: set[ast.AST | None] = set()
+        aliases, instance_calls = [], []
         words = self.names.carriers(_WORDS)
         for node in [node for node in self.names.reads if last_word(node) in words]:
             meanings = self._operators(node)

@@ -32,6 +32,10 @@ EDITS = {
         "from infini.ops import (\n    relu,\n    relu_infinilm,\n)\nrelu_infinilm(x, y)\n",
         "from infini.ops import (\n    relu,\n)\nrelu(x, y)\n",
     ),
+    "imports that are there already": (
+        "from infini.ops import relu_infinilm as a, relu_infinilm as b, relu, relu_infinilm as c\na(x); b(x); c(x)",
+        "from infini.ops import relu\nrelu(x); relu(x); relu(x)",
+    ),
     "a name that is taken": (
         "import copy\nfrom infini.ops import rearrange_infinilm\nrearrange_infinilm(x, y)\n",
         "import copy\nfrom infini.ops import copy as infini_copy\ninfini_copy(x, False, y)\n",
@@ -139,6 +143,15 @@ def test_torch_is_imported_where_a_rewrite_needs_it(project):
     project.migrate("--write")
     assert project.read("a.py").splitlines()[2] == "import torch"
     assert "torch" in project.run("a.py", **given)
+
+
+def test_a_decode_on_infinicore_tensors_gives_the_same_answer_after_its_rewrite(project):
+    wrapped = "q, kc, vc, out = map(infinicore.from_torch, (b.q, b.k_cache, b.v_cache, b.out))\n"
+    call = "ops.paged_attention_infinilm(q, kc, vc, b.table, b.lens, None, b.scale, out)"
+    project.write("a.py", f"{HEADER}torch.manual_seed(0)\n{BATCH}{wrapped}{call}")
+    before = project.run("a.py")["b"].out
+    assert "Rewrote 1 site" in project.migrate("--write").stderr
+    assert project.run("a.py")["b"].out.equal(before)
 
 
 def test_an_old_ledger_does_not_vouch_for_the_site_that_moved_into_a_rewritten_ones_place(project):
