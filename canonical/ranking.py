@@ -1,5 +1,7 @@
 """The order in which providers are asked when the policy names none."""
 
+import math
+
 from ..core.operation import Operation
 from ..core.platform import Platform
 from ..core.policy import Policy
@@ -12,15 +14,23 @@ LAST_RESORT = "sdpa"
 # A provider that has never run is absent from a vendor's list if one that has run is on it.
 _BY_VENDOR = {"nvidia": ("native", "fa2", "fa4", "fla"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
 
-# From `infinishim bench`, host time included; docs/performance.md has the figures.
-_MEASURED: dict[tuple[str, str], tuple[str, ...]] = {}
+# The kinds of call that `native` does not win. docs/performance.md has the figures.
+_MEASURED = {("nvidia-9.0", "prefill-long"): ("fa4",)}
 
 
 def kind_of(op: Attention) -> str:
     """The class of call that an order is measured for. Lengths are values, so it goes by shapes."""
     if op.query_tokens <= op.batch:
         return "decode-small" if op.batch < 16 else "decode-large"
-    return "prefill-small" if op.query_tokens < 2048 else "prefill-large"
+    if op.query_tokens < 2048:
+        return "prefill-small"
+    return "prefill-long" if op.query_tokens >= 512 * op.batch and _likely_keys(op) >= 8192 else "prefill-large"
+
+
+def _likely_keys(op: Attention) -> int:
+    """Keys per sequence: at most what its table, the caller's bound and its share of the pool allow."""
+    share_of_pool = math.prod(op.k.shape[:-2]) // max(op.batch, 1)
+    return min(op.capacity, op.max_k or op.capacity, share_of_pool)
 
 
 def default_order(operation: Operation, platform: Platform, policy: Policy) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import torch
 
 from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
 from infinishim.canonical.providers import registry
+from infinishim.compat.infini import ops
 from infinishim.routing import explain, policy
 from support import flash_simulator as simulators
 from support.paged import Batch
@@ -123,3 +124,24 @@ def test_provider_that_never_ran_is_chosen_only_by_name(name, monkeypatch):
         assert explain(*call).provider == "sdpa"
         with policy(providers=[name]):
             assert explain(*call).provider == name
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch", "keys", "page_size", "provider"),
+    [
+        (2048, 4, 8192, 256, "fa4"),
+        (2048, 4, 8192, 128, "native"),
+        (2048, 4, 2048, 256, "native"),
+        (2048, 32, 8192, 256, "native"),
+        (4, 4, 8192, 256, "native"),
+    ],
+)
+def test_default_order_takes_fa4_for_long_prefill_unless_it_could_leak(
+    tokens, batch, keys, page_size, provider, monkeypatch
+):
+    simulators.install_fa4(monkeypatch)
+    width = keys // page_size
+    q, cache = torch.empty(tokens, 1, 16).half(), torch.empty(batch * width, 1, page_size, 16).half()
+    table, lens, offsets = (torch.zeros(shape, dtype=torch.int32) for shape in ((batch, width), batch, batch + 1))
+    decision = explain(ops.paged_attention_prefill_infinilm, q, cache, cache, table, lens, offsets, None, 1.0, q)
+    assert decision.provider == provider

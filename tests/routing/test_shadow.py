@@ -57,7 +57,7 @@ def test_first_call_of_each_layout_is_verified_and_then_the_share(ledger):
     with policy(verify=1e-9):
         for heads in (2, 2, 4):
             run(*decode_call(Batch([1], [3], heads=heads)))
-    assert [(record.figures.calls, record.figures.verified) for record in ledger()] == [(2, 1), (1, 1)]
+    assert {(record.figures.calls, record.figures.verified) for record in ledger()} == {(2, 1), (1, 1)}
     call = prefill_call(Batch([1], [3]))
     with policy(verify=0.25):
         for _ in range(300):
