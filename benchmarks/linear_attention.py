@@ -107,9 +107,7 @@ def convolution_and_gates(rows: int, tokens: int) -> str:
 
 @torch.no_grad()
 def main() -> None:
-    data = noise(2**29)
-    copy = 2 * data.nbytes / graph_time([partial(torch.empty_like(data).copy_, data)]) / 1e6
-    print(f"{torch.cuda.get_device_name()}: a device copy moves {copy:.2f} TB/s. Times are in microseconds.")
+    print(f"{torch.cuda.get_device_name()}. Times are in microseconds.")
     for state_dtype in (torch.bfloat16, torch.float32):
         for batch in BATCHES:
             print(f"step, batch {batch}, {state_dtype} state: {recurrent_step(batch, state_dtype)}")

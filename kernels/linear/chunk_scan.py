@@ -1,8 +1,8 @@
 """The part of the chunked gated delta rule that carries the state: a program keeps some rows of one head's state
 in registers from a request's first chunk to its last.
 
-Everything is held with the value axis first, as the pool has it. Each product then takes the one before it as
-its left operand, which need not pass through shared memory.
+The value axis is the last of every product. Tensor cores take it narrow there, so even a single request can be
+split over enough programs to fill the device.
 """
 
 import triton
@@ -31,45 +31,46 @@ def scan_chunks(
     row, start, length, read, write, served = open_span(
         span, offsets, offsets_step, reads, reads_step, writes, writes_step, count, tokens, slots
     )
-    values = (program % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)).to(tl.int64)[:, None]
-    dims = tl.arange(0, BLOCK_K).to(tl.int64)[None, :]
+    values = (program % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)).to(tl.int64)[None, :]
+    dims = tl.arange(0, BLOCK_K).to(tl.int64)
     in_values = (values < V) | (V % BLOCK_V == 0)
-    order = tl.arange(0, CHUNK)
+    order = tl.arange(0, CHUNK)[:, None]
     out += row * out_row + head * out_head + values * out_dim
     if served == 0:
         for first in range(0, length, CHUNK):
-            blank = (first + order)[None, :]
+            blank = first + order
             tl.store(out + (start + blank).to(tl.int64) * out_token, 0.0, mask=in_values & (blank < length))
         return
 
-    q += row * q_row + head // GROUP * q_head + dims * q_dim
-    k += row * k_row + head // GROUP * k_head + dims * k_dim
+    q += row * q_row + head // GROUP * q_head + dims[None, :] * q_dim
+    k += row * k_row + head // GROUP * k_head + dims[None, :] * k_dim
     v += row * v_row + head * v_head + values * v_dim
     work += (first_tile(span, start, offsets, tokens, CHUNK).to(tl.int64) * HEADS + head) * WORDS
-    state += head * state_head + values * state_value + dims * state_key
-    memory = tl.load(state + read * state_slot, mask=in_values & (dims < K), other=0).to(tl.float32)
+    state += head * state_head + values * state_value + dims[:, None] * state_key
+    in_state = in_values & (dims[:, None] < K)
+    memory = tl.load(state + read * state_slot, mask=in_state, other=0).to(tl.float32)
     for chunk in tl.range(0, tl.cdiv(length, CHUNK), num_stages=STAGES):
         token, owned = (start + chunk * CHUNK + order).to(tl.int64), chunk * CHUNK + order < length
-        in_keys, in_tokens = owned[:, None] & (dims < K), in_values & owned[None, :]
-        keys = tl.load(k + token[:, None] * k_token, mask=in_keys, other=0).to(OPERAND)
-        queries = tl.load(q + token[:, None] * q_token, mask=in_keys, other=0).to(OPERAND)
-        targets = tl.load(v + token[None, :] * v_token, mask=in_tokens, other=0).to(tl.float32)
+        in_keys = owned & (dims[None, :] < K)
+        keys = tl.load(k + token * k_token, mask=in_keys, other=0).to(OPERAND)
+        queries = tl.load(q + token * q_token, mask=in_keys, other=0).to(OPERAND)
+        targets = tl.load(v + token * v_token, mask=owned & in_values, other=0).to(tl.float32)
         recall, answer, imprint, decay, mixing, scores = workspace(
             work + tl.cast(chunk, tl.int64) * (HEADS * WORDS), CHUNK, OPERAND
         )
 
         before = memory.to(OPERAND)
-        errors = targets - tl.dot(before, tl.trans(keys), input_precision=PRECISION) * tl.load(recall)[None, :]
-        result = tl.dot(before, tl.trans(queries), input_precision=PRECISION) * tl.load(answer)[None, :]
-        updates = tl.dot(errors.to(OPERAND), tl.trans(tl.load(mixing)), input_precision=PRECISION)
-        result = tl.dot(updates.to(OPERAND), tl.trans(tl.load(scores)), result, input_precision=PRECISION)
+        errors = targets - tl.dot(keys, before, input_precision=PRECISION) * tl.load(recall)[:, None]
+        result = tl.dot(queries, before, input_precision=PRECISION) * tl.load(answer)[:, None]
+        updates = tl.dot(tl.load(mixing), errors.to(OPERAND), input_precision=PRECISION)
+        result = tl.dot(tl.load(scores), updates.to(OPERAND), result, input_precision=PRECISION)
         if OPERAND == tl.float16:  # noqa: SIM300
             # Dividing an update by the norm of a short key could overflow.
             keys = (keys * tl.load(imprint)[:, None]).to(OPERAND)
         else:
-            updates *= tl.load(imprint)[None, :]
-        memory = tl.dot(updates.to(OPERAND), keys, memory * tl.load(decay), input_precision=PRECISION)
-        tl.store(out + token[None, :] * out_token, result, mask=in_tokens)
+            updates *= tl.load(imprint)[:, None]
+        memory = tl.dot(tl.trans(keys), updates.to(OPERAND), memory * tl.load(decay), input_precision=PRECISION)
+        tl.store(out + token * out_token, result, mask=owned & in_values)
     if writes is not None:
         tl.debug_barrier()
-        tl.store(state + write * state_slot, memory, mask=in_values & (dims < K))
+        tl.store(state + write * state_slot, memory, mask=in_state)

@@ -25,26 +25,20 @@ class Tiling(NamedTuple):
     chunk: int
     values: int
     """Rows of the state in one program of the scan."""
-    scan_threads: int
     stages: int
-    solve_threads: int
 
 
-_SMALLEST = Tiling(16, 16, 128, 1, 128)
-
-
-def _tilings(op: ChunkedDeltaRule) -> list[Tiling]:
-    """The fastest first, then those that need less shared memory."""
-    if op.q.dtype == "float32":
-        return [Tiling(32, 32, 128, 1, 128), _SMALLEST]
-    return [Tiling(64, 64, 128, 3, 128), Tiling(64, 64, 128, 2, 128), Tiling(32, 32, 128, 1, 128), _SMALLEST]
+_HALF = (Tiling(64, 32, 3), Tiling(64, 32, 2), Tiling(32, 32, 2), Tiling(16, 16, 1))
+"""The fastest first, then those that need less shared memory."""
+_FULL = (Tiling(32, 32, 1), Tiling(16, 16, 1))
+_THREADS = 128
 
 
 def prepare(op: ChunkedDeltaRule, platform: Platform) -> Runner:
-    return first_fitting(_tilings(op), lambda tiling: build(op, platform, tiling))
+    return first_fitting(_FULL if op.q.dtype == "float32" else _HALF, lambda tiling: _build(op, platform, tiling))
 
 
-def build(op: ChunkedDeltaRule, platform: Platform, tiling: Tiling) -> Runner:
+def _build(op: ChunkedDeltaRule, platform: Platform, tiling: Tiling) -> Runner:
     profile, requests = profile_of(platform), op.requests
     # Triton's interpreter cannot multiply bfloat16 matrices.
     dtype = "float32" if op.q.dtype == "bfloat16" and not platform.is_accelerator else op.q.dtype
@@ -59,14 +53,14 @@ def build(op: ChunkedDeltaRule, platform: Platform, tiling: Tiling) -> Runner:
     }  # fmt: skip
     solve = Launch(
         solve_chunks, (chunks,), op.q.device,
-        options={"num_warps": profile.warps(tiling.solve_threads), "num_stages": 1}, **shared, **gate_arguments(op),
+        options={"num_warps": profile.warps(_THREADS), "num_stages": 1}, **shared, **gate_arguments(op),
         # Unit keys keep the inverse small, so it can have float16's extra digits in place of range.
         INVERSE=tl.float16 if is_half and op.normalise else tl.float32, LEVELS=tiling.chunk.bit_length() - 1,
     )  # fmt: skip
     block_v = min(padded(op.value_dim, 16), tiling.values)
     scan = Launch(
         scan_chunks, (span_count(requests) * op.heads * -(-op.value_dim // block_v),), op.q.device,
-        options={"num_warps": profile.warps(tiling.scan_threads)}, **shared, **value_arguments(op),
+        options={"num_warps": profile.warps(_THREADS)}, **shared, **value_arguments(op),
         BLOCK_V=block_v, STAGES=min(tiling.stages, profile.max_stages),
     )  # fmt: skip
     return with_scratch(work, solve, scan)

@@ -23,14 +23,14 @@ class Tiling(NamedTuple):
 
 
 _DECODE = Tiling(1, 256, 128)
-_PREFILL = Tiling(16, 256, 128)
+_PREFILL = Tiling(16, 128, 64)
 
 
-def prepare(op: CausalConv, platform: Platform, tiling: Tiling | None = None) -> Launch:
+def prepare(op: CausalConv, platform: Platform) -> Launch:
     requests = op.requests
     channels, width = op.weight.shape
     is_decode = requests.offsets is None and requests.tokens == 1
-    tiling = tiling or (_DECODE if is_decode else _PREFILL)
+    tiling = _DECODE if is_decode else _PREFILL
     tile = 1 if is_decode else padded(width - 1, tiling.tokens)
     block = min(padded(channels), tiling.channels)
     return Launch(

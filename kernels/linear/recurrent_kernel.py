@@ -3,8 +3,6 @@
 The state is read once and written once, and nothing else of any size moves.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -23,24 +21,17 @@ from .common import (
 )
 from .operation import RecurrentDeltaRule
 
-
-class Tiling(NamedTuple):
-    elements: int
-    """Of the state, in one program."""
-    threads: int
+_ELEMENTS = 4096
+"""Of the state, in one program."""
+_THREADS = 64
 
 
-def _tiling(op: RecurrentDeltaRule) -> Tiling:
-    return Tiling(4096, 128)
-
-
-def prepare(op: RecurrentDeltaRule, platform: Platform, tiling: Tiling | None = None) -> Launch:
-    tiling = tiling or _tiling(op)
+def prepare(op: RecurrentDeltaRule, platform: Platform) -> Launch:
     block_k = padded(op.key_dim)
-    block_v = min(padded(op.value_dim), max(1, tiling.elements // block_k))
+    block_v = min(padded(op.value_dim), max(1, _ELEMENTS // block_k))
     return Launch(
         _step, (op.requests.count * op.heads * -(-op.value_dim // block_v),), op.q.device,
-        options={"num_warps": profile_of(platform).warps(tiling.threads)}, **request_arguments(op.requests),
+        options={"num_warps": profile_of(platform).warps(_THREADS)}, **request_arguments(op.requests),
         **key_arguments(op), **gate_arguments(op), **value_arguments(op), BLOCK_K=block_k, BLOCK_V=block_v,
     )  # fmt: skip
 

@@ -118,6 +118,12 @@ def test_verification_copies_only_the_touched_slots_when_rows_name_the_initial_o
         case.check(F.causal_conv1d)
 
 
+def test_plain_torch_carries_a_long_prompt_exactly_under_autocast():
+    case = delta_case(1, 2200, [0, 30, 2200], [0, 2], [1, 2], geometry=(1, 1, 4, 6))
+    with policy(providers=["sdpa"]), torch.autocast(DEVICE, torch.bfloat16):
+        case.check(F.chunk_gated_delta_rule)
+
+
 @pytest.mark.parametrize("target", [*registry.BUILT_IN, "infiniops"])
 def test_every_target_has_a_provider_for_every_operator(target):
     for name in STATEFUL:
