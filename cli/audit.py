@@ -1,6 +1,8 @@
 """`infinishim audit`: list every legacy call site, whether it can move, and what to change."""
 
+import atexit
 import enum
+import gc
 import io
 import os
 import sys
@@ -27,7 +29,7 @@ class Format(str, enum.Enum):
     html = "html"
 
 
-Paths = Annotated[list[Path], typer.Argument(help="Source files and folders.", metavar="PATH...")]
+Paths = Annotated[list[Path], typer.Argument(help="Source files and folders.")]
 Ledgers = Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Recorded calls. May be repeated.")]
 Excludes = Annotated[
     list[str] | None, typer.Option(metavar="PATTERN", help="Leave out, as in .gitignore. May be repeated.")
@@ -52,6 +54,7 @@ def command(
     """List the legacy call sites in Python and C++ sources, and say what blocks each."""
     if finite_cache and target is None:
         fail("--finite-cache changes how calls are replayed; needs --target")
+    atexit.register(gc.freeze)  # collecting garbage on the way out would add a sixth to a large scan
     with bad_input():
         accepted = baselines.load(baseline) if baseline else None
         reading = read_ledgers(*ledger) if ledger else None

@@ -50,7 +50,7 @@ def write(report: Report, file: TextIO) -> None:
     document = {
         "schema": SCHEMA,
         "target": audit.target,
-        "summary": {"files": len(audit.scan.paths), "calls": audit.calls, **{str(key): n for key, n in audit.counts().items()}},
+        "summary": {"files": len(audit.scan.paths), "calls": audit.calls, "sites": audit.counts()},
         "remedies": [_remedy(remedy) for remedy in report.remedies],
         "sites": [_site(site, report) for site in audit.sites],
         "includes": [
