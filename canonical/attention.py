@@ -16,7 +16,8 @@ _VARLEN = CanonicalOperator("canonical.flash_attn_varlen_func", attention.flash_
 
 def split_seqlens(cache_seqlens: Any) -> tuple[Any, Any]:
     """`cache_seqlens` as the contract's two parameters: a tensor, or else one length for all."""
-    return (cache_seqlens, None) if hasattr(cache_seqlens, "data_ptr") else (None, cache_seqlens)
+    is_tensor = isinstance(cache_seqlens, Tensor) or hasattr(cache_seqlens, "data_ptr")
+    return (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
 
 
 def _empty_lse(q: Any) -> Tensor | None:

@@ -51,8 +51,9 @@ def test_one_graph_serves_every_batch_size_and_writes_the_cache(backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("sliced", ["outside", "inside"])
-def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, fresh_router, monkeypatch):
+def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, dynamic, fresh_router, monkeypatch):
     seen = []
 
     def prepare(op, platform):
@@ -63,11 +64,12 @@ def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, fresh_rout
         ops.paged_caching_infinilm(k, k, slots, k_cache.transpose(1, 2), v_cache.transpose(1, 2))
 
     plugins.register(monkeypatch, "spy", prepare, CacheWrite)
-    pool = torch.zeros(2, 2, 5, 16, 3, 8)
+    pools = torch.zeros(2, 2, 2, 5, 16, 3, 8)
+    compiled = torch.compile(write, fullgraph=True, dynamic=dynamic)
     with policy(providers=["spy"]):
-        caches = pool[1] if sliced == "outside" else [pool]
-        torch.compile(write, fullgraph=True, dynamic=True)(torch.ones(4, 3, 8), torch.arange(4), *caches)
-    assert seen == [[cache.data_ptr() for cache in pool[1]]]
+        for pool in reversed(pools.unbind()):
+            compiled(torch.ones(4, 3, 8), torch.arange(4), *(pool[1] if sliced == "outside" else [pool]))
+            assert seen.pop() == [cache.data_ptr() for cache in pool[1]]
 
 
 def test_compiled_site_warns_and_is_counted_at_its_line(ledger, fresh_router):

@@ -43,15 +43,16 @@ def random_case(rng, share):
     longest = 600 if DEVICE == "cuda" else 40
     kv_lens = [rng.choice([0, 1, rng.randrange(longest), rng.randrange(longest)]) for _ in range(rng.randint(1, 4))]
     q_lens = [1 if call is decode_call else rng.randint(0, length) for length in kv_lens]
+    small, wide = [16, 3][share // len(FAMILIES)], [torch.int64, torch.uint32][share % 2]
+    page_size, index_dtype = rng.choice([(256, torch.int32), (256, torch.int32), (small, torch.int32), (small, wide)])
     batch = Batch(
-        q_lens, kv_lens, page_size=rng.choice([256, [16, 3][share // len(FAMILIES)]]), device=DEVICE,
-        index_dtype=rng.choice([torch.int32, torch.int32, [torch.int64, torch.uint32][share % 2]]),
-        token_major=rng.random() < 0.5, unused=rng.choice([torch.nan, torch.inf, 1e4]),
-        **FAMILIES[share % len(FAMILIES)],
+        q_lens, kv_lens, page_size=page_size, index_dtype=index_dtype, token_major=share % 3 == 0, device=DEVICE,
+        unused=rng.choice([torch.nan, torch.inf, 1e4]), **FAMILIES[share % len(FAMILIES)],
     )  # fmt: skip
     buffers = {}
     for name in ("q", "k_cache", "v_cache", "out"):
-        view, buffers[name] = embedded(getattr(batch, name), rng, may_misalign=name == "q")
+        gaps = random.Random(f"{name} {share}") if "cache" in name else rng
+        view, buffers[name] = embedded(getattr(batch, name), gaps, misaligned=name == "q" and share % 7 == 6)
         setattr(batch, name, view)
     orders = [None, [], ["sdpa"], ["fa2"], ["fa2", "native"], ["native", "sdpa"]]
     settings = {"providers": rng.choice(orders), "fallback": rng.random() < 0.9, "check": rng.random() < 0.2}
