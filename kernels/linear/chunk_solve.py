@@ -30,7 +30,10 @@ def workspace(work: tl.tensor, CHUNK: tl.constexpr, OPERAND: tl.constexpr) -> tu
         scores: The matrix from the updates to the outputs.
     """
     token = tl.arange(0, CHUNK)
-    mixing = (work + 4 * CHUNK).to(tl.pointer_type(OPERAND)) + token[:, None] * CHUNK + token[None, :]
+    # Triton 3.1 needs a plain dtype here, which a constexpr is not.
+    mixing = (
+        (work + 4 * CHUNK).to(tl.pointer_type(tl.zeros([1], OPERAND).dtype)) + token[:, None] * CHUNK + token[None, :]
+    )
     return (
         work + token,
         work + CHUNK + token,

@@ -78,7 +78,7 @@ def _convolve(
 
     if served & (first == 0):
         old = state + read * state_slot + channels * state_channel
-        for position in tl.static_range(min(KEPT, TILE)):
+        for position in tl.static_range(KEPT if KEPT < TILE else TILE):  # Triton 3.1 has no constant `min`
             recalled = tl.zeros((BLOCK,), tl.float32)
             for column in tl.static_range(position, KEPT):
                 earlier = tl.load(old + tl.cast(column, tl.int64) * state_column, mask=inside, other=0)
