@@ -54,7 +54,7 @@ def command(
     """List the legacy call sites in Python and C++ sources, and say what blocks each."""
     if finite_cache and target is None:
         fail("--finite-cache changes how calls are replayed; needs --target")
-    atexit.register(gc.freeze)  # collecting garbage on the way out would add a sixth to a large scan
+    atexit.register(gc.freeze)  # spares the slow last garbage collection
     with bad_input():
         accepted = baselines.load(baseline) if baseline else None
         reading = read_ledgers(*ledger) if ledger else None
