@@ -84,7 +84,8 @@ def attend_stretch(
             item = ((at - seq_at) // steps).to(tl.int32)
         item_at = seq_at + item.to(at.dtype) * steps
         until = tl.minimum(item_at + steps, stop)
-        begin = tl.maximum(key_at(first, at - item_at, grain), first & -BLOCK_N)
+        low = tl.maximum(key_at(first, at - item_at, grain), first)
+        begin = low & -BLOCK_N
         high = tl.minimum(key_at(first, until - item_at, grain), end)
 
         wide_seq = seq.to(tl.int64)
@@ -109,9 +110,7 @@ def attend_stretch(
         totals = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
         for tile in range(begin, high, BLOCK_N):
-            held = within < high - tile
-            if leftpad is not None or window_left is not None:
-                held &= within >= first - tile
+            held = (within >= low - tile) & (within < high - tile)
             if table is None:
                 base, slots = origin + tile, within
             else:
