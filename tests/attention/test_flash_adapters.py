@@ -34,8 +34,9 @@ def simulated(request, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("call", "q_lens"), [(decode_call, [1, 1, 1]), (prefill_call, [1, 1, 1]), (prefill_call, [0, 1, 0]), (prefill_call, [4, 9, 2])]
-)  # fmt: skip
+    ("call", "q_lens"),
+    [(decode_call, [1, 1, 1]), (prefill_call, [1, 1, 1]), (prefill_call, [0, 1, 0]), (prefill_call, [4, 9, 2])],
+)
 def test_legacy_calls_fill_the_callers_out(simulated, call, q_lens):
     batch = Batch(q_lens, [300, 9, 40], heads=8, page_size=256, strided=True)
     assert_matches(run(*call(batch)), batch.expected())

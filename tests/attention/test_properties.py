@@ -15,7 +15,7 @@ from support.routes import decode_call, prefill_call
 CASES = int(os.environ.get("INFINISHIM_TEST_CASES", 192))
 SHARES = 16
 
-# Each choice here is another kernel to compile on a GPU, so a share keeps to one row.
+# Each choice here is another kernel to compile on a GPU, so a share keeps to one row, and to one cache layout.
 FAMILIES = [
     {"dtype": dtype, "head_dim": size, "value_dim": values, "heads": heads, "kv_heads": kv_heads, "alibi": alibi}
     for dtype, size, values, heads, kv_heads, alibi in [
@@ -27,13 +27,13 @@ FAMILIES = [
 ]  # fmt: skip
 
 
-def embedded(tensor, rng, may_misalign):
+def embedded(tensor, rng, misaligned):
     """An equal tensor inside a larger buffer, with random gaps between its rows; and that buffer."""
     strides, reach = list(tensor.stride()), 1
     for axis in sorted(range(tensor.ndim), key=lambda axis: (tensor.stride(axis), -axis)):
         strides[axis] = reach
         reach = reach * max(tensor.shape[axis], 1) + rng.choice([0, 0, 16])
-    start = 16 + (may_misalign and rng.random() < 0.1)
+    start = 16 + misaligned
     buffer = torch.randn(start + reach + 16, device=tensor.device).to(tensor.dtype)
     return buffer.as_strided(tensor.shape, strides, start).copy_(tensor), buffer
 
