@@ -4,6 +4,7 @@ python benchmarks/cpu_decode.py
 """
 
 import functools
+import statistics
 import warnings
 
 import torch
@@ -33,7 +34,8 @@ def main() -> None:
         calls = [scene.calls(ops.paged_attention_infinilm)[0], functools.partial(plain_loop, scene)]
         if max(map(scene.error_of, calls)) > scene.tolerance:
             raise RuntimeError(f"wrong answer in {dtype}")
-        shim, plain = (eager_time([call], "cpu") / 1e3 for call in calls)
+        rounds = [[eager_time([call], "cpu") / 1e3 for call in calls] for _ in range(5)]
+        shim, plain = map(statistics.median, zip(*rounds, strict=True))
         print(f"{dtype}: shim {shim:.1f} ms, plain loop {plain:.1f} ms, {plain / shim:.1f}x")
 
 

@@ -27,7 +27,7 @@ def _storage_offset(view: Any) -> Any:
 
 def _as_strided(base: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
     """Older releases count an offset from a graph input's first element, and not from its storage's."""
-    node = V.graph.current_node
+    node: Any = V.graph.current_node
     ours = node.target is _AS_STRIDED and any(
         getattr(user.target, "namespace", "") == "infinishim" for user in node.users
     )

@@ -1,7 +1,5 @@
 """Attention in plain torch, a tile of queries and keys at a time, so that memory never grows with a length."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -54,23 +52,13 @@ class _Run:
             )
             # The heads of a group become rows, so that their keys are read once: (Hk, G * rows, D).
             folded = q[rows].transpose(0, 1).reshape(op.kv_heads, -1, op.head_dim)
-            tiles = self._tiles(sequence, span, seen)
             if self.fused and 0 < len(seen) <= FUSED_KEYS and own[0] >= span.first:
                 result = self._fused(folded, own, sequence, span, seen)
             else:
-                result, total = self._online(folded, own, tiles, slopes)
+                result, total = self._online(folded, own, sequence, span, seen, slopes)
                 if lse is not None:
                     lse[:, rows] = total.view(op.heads, -1)
             out[rows] = result.reshape(op.heads, len(own), -1).transpose(0, 1)
-
-    def _tiles(self, sequence: int, span: Span, seen: range) -> Iterator[tuple[range, Tensor, Tensor]]:
-        for start in seen[::KEY_TILE]:
-            tile = range(start, min(start + KEY_TILE, seen.stop))
-            yield tile, *self._read(sequence, span, tile)
-
-    def _read(self, sequence: int, span: Span, tile: range) -> tuple[Tensor, Tensor]:
-        where = sequence, span, tile.start, tile.stop
-        return self.keys.read(*where), self.values.read(*where)
 
     def _hidden(self, own: range, tile: range, device: torch.device) -> Tensor | None:
         """A (rows, keys) mask of the keys outside each query's window, unless there are none."""
@@ -83,7 +71,7 @@ class _Run:
         return (offsets < -left) & behind | (offsets > right) & ahead
 
     def _fused(self, q: Tensor, own: range, sequence: int, span: Span, seen: range) -> Tensor:
-        k, v = self._read(sequence, span, seen)
+        k, v = self.keys.read(sequence, span, seen), self.values.read(sequence, span, seen, "second")
         hidden = self._hidden(own, seen, q.device)
         if hidden is None:
             return scaled_dot_product_attention(q[None], k[None], v[None], scale=self.op.scale)
@@ -91,7 +79,7 @@ class _Run:
         return scaled_dot_product_attention(q, k[None], v[None], ~hidden, scale=self.op.scale, enable_gqa=True)
 
     def _online(
-        self, q: Tensor, own: range, tiles: Iterator[tuple[range, Tensor, Tensor]], slopes: Tensor | None
+        self, q: Tensor, own: range, sequence: int, span: Span, seen: range, slopes: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp, accumulated over tiles of keys in float32."""
         op = self.op
@@ -99,8 +87,9 @@ class _Run:
         peak = q.new_full((*q.shape[:2], 1), torch.finfo(torch.float32).min)
         total = torch.zeros_like(peak)
         result = q.new_zeros(*q.shape[:2], op.value_dim)
-        for tile, k, v in tiles:
-            scores = q @ k.float().transpose(1, 2)
+        for start in seen[::KEY_TILE]:
+            tile = range(start, min(start + KEY_TILE, seen.stop))
+            scores = q @ self.keys.read(sequence, span, tile).float().transpose(1, 2)
             if op.softcap:
                 scores.div_(op.softcap).tanh_().mul_(op.softcap)
             by_head = scores.view(op.heads, len(own), len(tile))
@@ -112,7 +101,7 @@ class _Run:
             decay = (previous - peak).exp_()
             weights = scores.sub_(peak).exp_()
             total = total * decay + weights.sum(-1, keepdim=True)
-            result = torch.baddbmm(result * decay, weights, v.float())
+            result = torch.baddbmm(result * decay, weights, self.values.read(sequence, span, tile).float())
         blind = total == 0
         return result / total.masked_fill(blind, 1), (peak + total.log()).masked_fill_(blind, torch.inf)
 
@@ -127,7 +116,9 @@ def prepare(op: Attention, platform: Platform) -> Runner:
     tensors = viewer(op.q, op.k, op.v, op.out, op.table, op.lse, op.alibi, op.k_new, op.v_new, op.cos, op.sin)
     plain = op.alibi is None and op.lse is None and not op.softcap and op.scale > 0
     fits_fused = op.head_dim == op.value_dim and all(spec.last_is_dense for spec in op.data)
-    fused = plain and fits_fused and not platform.is_accelerator
+    # With one query per sequence, the fused kernel beats two products only where it saves widening bfloat16.
+    pays = not platform.is_accelerator and (not op.is_decode or op.q.dtype == "bfloat16")
+    fused = plain and fits_fused and pays
 
     def run(args: Arguments) -> None:
         q, k, v, out, table, lse, alibi, k_new, v_new, cos, sin = tensors(args)

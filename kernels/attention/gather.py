@@ -1,22 +1,36 @@
 """Fetch a stretch of one sequence's keys or values for the torch implementation."""
 
+import threading
+
 import torch
 from torch import Tensor
 
 from .lengths import Span
 
+_kept = threading.local()
+
+
+def _buffer(name: str, like: Tensor, elements: int) -> Tensor:
+    """Room for one stretch. A CPU thread keeps its own, as touching fresh pages costs as much as the copy."""
+    if not like.is_cpu:
+        return like.new_empty(elements)
+    size = elements * like.itemsize
+    if len(getattr(_kept, name, ())) < size:
+        with torch.inference_mode(False):
+            setattr(_kept, name, torch.empty(size, dtype=torch.uint8, device="cpu"))
+    return getattr(_kept, name)[:size].view(like.dtype)
+
 
 class Gatherer:
-    """Reads one of the two caches. Paged tokens go through one buffer, which the next read overwrites."""
+    """Reads one of the two caches."""
 
     def __init__(self, cache: Tensor, table: Tensor | None) -> None:
         self._cache = cache
         self._table = table
-        self._buffer = cache.new_empty(0)
 
-    def read(self, sequence: int, span: Span, start: int, stop: int) -> Tensor:
-        """Tokens `start` to `stop` of a sequence, as (Hk, stop - start, size)."""
-        cache = self._cache
+    def read(self, sequence: int, span: Span, tile: range, buffer: str = "first") -> Tensor:
+        """Some tokens of a sequence, as (Hk, len(tile), size). They last until the next read into that buffer."""
+        cache, start, stop = self._cache, tile.start, tile.stop
         if cache.ndim == 3:
             return cache[span.row + start : span.row + stop].transpose(0, 1)
         if self._table is None:
@@ -27,10 +41,7 @@ class Gatherer:
         if len(pages) == 1 and cache.is_cpu:
             tokens = cache[int(pages)].transpose(0, 1)
         else:
-            elements = len(pages) * page_size * heads * size
-            if len(self._buffer) < elements:
-                self._buffer = cache.new_empty(elements)
-            tokens = self._gather(pages, self._buffer[:elements])
+            tokens = self._gather(pages, _buffer(buffer, cache, len(pages) * page_size * heads * size))
         return tokens[:, start - first * page_size : stop - first * page_size]
 
     def write(self, sequence: int, span: Span, tokens: Tensor) -> None:

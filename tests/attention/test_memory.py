@@ -55,11 +55,12 @@ def test_sdpa_memory_does_not_grow_with_the_pool(token_major):
     for name in ("k_cache", "v_cache"):
         cache = getattr(batch, name)
         setattr(batch, name, cache.new_empty_strided((4096, *cache.shape[1:]), cache.stride()))
-    assert largest_allocation(batch, decode_call) == small
+    assert largest_allocation(batch, decode_call) <= small
 
 
 @pytest.mark.parametrize(("call", "queries", "keys"), [(prefill_call, 1280, 1280), (decode_call, 1, 9000)])
 def test_sdpa_memory_does_not_grow_with_the_length(call, queries, keys):
     options = {"heads": 1, "kv_heads": 1, "head_dim": 8, "alibi": call is prefill_call, "page_size": 256}
     short, long = Batch([queries], [keys], **options), Batch([queries * 2 - 1], [keys * 2], **options)
-    assert largest_allocation(long, call) == largest_allocation(short, call)
+    bound = largest_allocation(short, call)
+    assert largest_allocation(long, call) <= bound
