@@ -162,7 +162,7 @@ def test_legacy_route_gives_the_same_answer(name):
 def test_every_operator_is_active_on_each_device_name(device):
     assert all(class_of(name).active_implementation_indices(device) == [0] for name in DEPRECATED)
     assert ops.RotaryEmbedding.active_implementation_indices(device) == [0, 1]
-    assert ops.FlashAttnVarlenFunc.active_implementation_indices(device) == [16]
+    assert ops.FlashAttnVarlenFunc.active_implementation_indices(device) == [0 if device == "iluvatar" else 16]
 
 
 @pytest.mark.parametrize("device", ["tpu", "", "cuda:0", None, []])

@@ -31,8 +31,11 @@ class Operator:
     @classmethod
     def active_implementation_indices(cls, device: str) -> list[int]:
         """Values for `implementation_index` on a torch device type or a platform; none for any other name."""
-        known = isinstance(device, str) and device in _DEVICES
-        return list(_LISTED.get(cls._entry.name, (0,))) if known else []
+        if not isinstance(device, str) or device not in _DEVICES:
+            return []
+        listed = _LISTED.get(cls._entry.name, (0,))
+        # Iluvatar links no FlashAttention: there the shared native kernels are implementation 0.
+        return [0] if device == "iluvatar" and 16 in listed else list(listed)
 
     @classmethod
     def clear_cache(cls) -> None:
