@@ -12,6 +12,7 @@ from ..scan.python import parse
 from ..scan.source import UnreadableError, decode, read_bytes, unix_lines
 from .cpp_advice import cpp_advice
 from .document import lines_of
+from .exports import Exports
 from .fixer import Declined
 from .module import Module, Outcome, check_site
 
@@ -38,14 +39,14 @@ class Migration:
     outcomes: list[Outcome] = field(default_factory=list)
 
 
-def _rewrite_file(file: File, sites: list[Site]) -> tuple[Change, list[Outcome]]:
+def _rewrite_file(file: File, sites: list[Site], exports: Exports) -> tuple[Change, list[Outcome]]:
     data = read_bytes(file.path)
     text, encoding = decode(data, python=True)
     if source_digest(data) != file.digest:
         raise UnreadableError("it changed while it was being read")
     if text.encode(encoding) != data:
         raise UnreadableError(f"its bytes would not survive being written back as {encoding}")
-    module, outcomes = Module(file.path, text), []
+    module, outcomes = Module(file.path, text, exports), []
     for site in sites:
         try:
             outcomes.append(module.rewrite(site))
@@ -72,9 +73,10 @@ def plan(audit: Audit) -> Migration:
             candidates.setdefault(site.path, []).append(site)
         except Declined as declined:
             migration.outcomes.append(Outcome(site, declined.reasons))
+    exports = Exports(audit.scan.paths)
     for path, sites in candidates.items():
         try:
-            change, outcomes = _rewrite_file(audit.scan.files[path], sites)
+            change, outcomes = _rewrite_file(audit.scan.files[path], sites, exports)
         except (UnreadableError, RecursionError) as error:
             migration.outcomes += [Outcome(site, (Reason("file", str(error), "rewrite it by hand"),)) for site in sites]
             continue

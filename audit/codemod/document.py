@@ -70,6 +70,11 @@ class Document:
         """What stands before `node` on its line."""
         return self.text[self._starts[start(node)[0] - 1] : self.start(node)]
 
+    def begins_a_line(self, node: ast.AST) -> bool:
+        """And not one that a backslash joins to the line above."""
+        above = self._lines[start(node)[0] - 2] if start(node)[0] > 1 else ""
+        return not self.lead(node).strip() and not above.rstrip("\r\n").endswith("\\")
+
     def indent(self, node: ast.AST) -> str:
         lead = self.lead(node)
         return lead[: len(lead) - len(lead.lstrip())]

@@ -50,6 +50,11 @@ class Arg(NamedTuple):
         """Whether it may be evaluated twice, never or out of turn. An attribute may be a property, so is not."""
         return isinstance(self.node, ast.Name) or self.value is not UNKNOWN
 
+    @property
+    def runs_code(self) -> bool:
+        """Whether it holds a call or an await, either of which may write to a tensor or rebind a name."""
+        return self.node is not None and any(isinstance(each, ast.Call | ast.Await) for each in ast.walk(self.node))
+
 
 def default(text: str) -> Arg:
     return Arg("", default=text)
@@ -71,14 +76,15 @@ class Canonical:
     """What the legacy call returned."""
     resolved: tuple[str, ...] = ()
     """Arguments that name a constant which the fixer has read, and so need no evaluating."""
+    computed: str = ""
+    """The argument, if any, that is computed from the values in a tensor."""
     uses_torch: bool = False
     """It needs torch tensors, and may allocate or launch on torch's current stream."""
     note: str = ""
     """For whoever reviews it."""
 
-    @property
-    def names_torch(self) -> bool:
-        return any("torch." in str(text) for text in (*self.arguments.values(), *self.made.values()))
+    def spells(self, word: str) -> bool:
+        return any(word in str(text) for text in (*self.arguments.values(), *self.made.values()))
 
 
 class Fixer(NamedTuple):

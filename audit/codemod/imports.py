@@ -1,6 +1,7 @@
 """Name the canonical operators at rewritten sites, and edit the imports to match."""
 
 import ast
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,15 +10,16 @@ from ...routing.catalogue import OPS, Entry
 from ..scan.python_names import end, start
 from ..scan.spellings import FALLBACKS, SHIM, SPELLINGS
 from .document import Document, Edit, unused_name
+from .exports import Exports
 from .fixer import decline
 
 
 class Imports:
     """Of one module. `callee` may decline a site, and changes nothing; `accept` then books what it needs."""
 
-    def __init__(self, document: Document, is_package: bool) -> None:
+    def __init__(self, document: Document, path: str, exports: Exports) -> None:
         self._document, self._names = document, document.scan.names
-        self._is_package = is_package
+        self._path, self._exports = path, exports
         self._taken = document.identifiers(document.scan.tree)
         self._scopes = {self._names.module, *self._names.reads.values()}
         self._rewritten: dict[ast.ImportFrom, dict[ast.Name, Entry]] = defaultdict(dict)
@@ -48,8 +50,16 @@ class Imports:
         raise decline("alias", "it is called through an alias; needs to be called by its own name")
 
     def check_torch(self, at: ast.AST) -> None:
-        if any(binding.value != "torch" for binding in self._names.bindings("torch", at)):
+        bindings = self._names.bindings("torch", at)
+        if any(binding.value != "torch" for binding in bindings):
             raise decline("name-taken", "the name torch is not only the module here; needs to be")
+        hides_the_top = any(binding not in self._names.module.bindings.get("torch", ()) for binding in bindings)
+        if hides_the_top and not self._is_sure("torch", "torch", at):
+            raise decline("name-taken", "this function imports torch, but not always before the call; needs to")
+
+    def check_builtin(self, name: str, at: ast.AST) -> None:
+        if self._names.bindings(name, at):
+            raise decline("name-taken", f"the name {name} is not the builtin here; needs to be")
 
     def accept(self, node: ast.AST, entry: Entry, needs_torch: bool) -> None:
         if needs_torch and not self._is_sure("torch", "torch", node):
@@ -85,11 +95,12 @@ class Imports:
         return bindings[0].node if len(bindings) == 1 and isinstance(bindings[0].node, ast.ImportFrom) else None
 
     def _local_name(self, statement: ast.ImportFrom, entry: Entry) -> str:
-        """The replacement's own name, unless that means something else in this module, or a star may bring it."""
+        """The replacement's own name, unless that means something else here, or a star may carry it in or out."""
         name = str(entry.replacement)
         meanings = {binding.value for scope in self._scopes for binding in scope.bindings.get(name, ())}
         starred = any(each is not statement and each.names[0].name == "*" for each in self._names.imports)
-        is_free = name not in self._taken or meanings == {f"{statement.module}.{name}"}
+        is_unused = name not in self._taken and not self._exports.is_used(self._path, name)
+        is_free = is_unused or meanings == {f"{statement.module}.{name}"}
         return name if is_free and not starred else unused_name(f"infini_{name}", self._taken)
 
     def _at_the_top(self, line: str, first_user: ast.AST) -> Edit:
@@ -131,8 +142,8 @@ class Imports:
 
     def _gap(self, node: ast.AST, within_a_line: str = " ") -> str:
         """What to put between `node` and something inserted before it."""
-        lead = self._document.lead(node)
-        return within_a_line if lead.strip() else self._document.newline(node) + lead
+        document = self._document
+        return document.newline(node) + document.lead(node) if document.begins_a_line(node) else within_a_line
 
     def _removal(self, alias: ast.alias, statement: ast.ImportFrom, follows_another: bool) -> Edit:
         """With its comma, and with its line if it has that to itself."""
@@ -147,7 +158,8 @@ class Imports:
 
     def _is_still_needed(self, name: str, statement: ast.ImportFrom, users: dict[ast.Name, Entry]) -> bool:
         """By a site that is left alone, or by another module that may import it from this one."""
-        if self._is_package and statement in self._document.scan.tree.body:
+        is_global = any(binding.node is statement for binding in self._names.module.bindings.get(name, ()))
+        if is_global and (os.path.basename(self._path) == "__init__.py" or self._exports.is_used(self._path, name)):
             return True
         for node in ast.walk(self._document.scan.tree):
             if isinstance(node, ast.Constant) and node.value == name:  # as in __all__

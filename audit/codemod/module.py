@@ -1,7 +1,6 @@
 """Rewrite the sites of one Python module that can be rewritten safely."""
 
 import ast
-import os
 import re
 from dataclasses import replace
 from functools import cached_property
@@ -12,14 +11,17 @@ from ..evidence import reasons_of
 from ..join import TOO_MANY_LAYOUTS
 from ..model import Site
 from ..scan.findings import Finding
-from ..scan.python_names import Names
+from ..scan.python_names import Names, last_word
+from ..scan.spellings import MODULES
 from .document import Document, Edit
+from .exports import Exports
 from .fixer import FIXERS, UNKNOWN, Arg, Canonical, Declined, Fixer, decline
 from .imports import Imports
 from .operators import RENAMED
 from .render import Renderer
 
 _MAKES_CORE_TENSORS = re.compile(r"\binfinicore\.(Tensor|from_\w+|strided_\w+|empty\w*|zeros|ones)$")
+_PROBES = ("hasattr", "getattr", "setattr", "delattr", "object")  # the last as in mock.patch.object
 _USES = {
     "class": Reason("class", "it uses the operator's class; needs the function", "call the function instead"),
     "reference": Reason("reference", "the operator is named here and called elsewhere", "call it by its own name"),
@@ -60,13 +62,17 @@ def _check_evidence(site: Site, fixer: Fixer) -> None:
         reasons = list(dict.fromkeys(reason for record in site.records for reason in fixer.check(record.call)))
     if reasons:
         raise Declined(*reasons)
+    if site.file and not any(record.source in ("", site.file.digest) for record in site.records):
+        raise decline(
+            "edited", "the file has changed since its calls were recorded; needs a new record", "run the program again"
+        )
 
 
 class Module:
-    def __init__(self, path: str, text: str) -> None:
+    def __init__(self, path: str, text: str, exports: Exports) -> None:
         self._document = Document(text)
         self._scan = self._document.scan
-        self._imports = Imports(self._document, os.path.basename(path) == "__init__.py")
+        self._imports = Imports(self._document, path, exports)
         self._findings = {(each.line, each.column, each.entry): each for each in self._scan.findings.sites}
         self._edits: list[Edit] = []
 
@@ -91,14 +97,19 @@ class Module:
             _check_evidence(site, fixer)
         args = fixer.bind(call)
         canonical = self._canonical(fixer, args)
-        if entry.kind == "entry-point" and "out" in args and _is_optional(args["out"], self._scan.names):
-            raise decline("optional-out", "out may be None at run time; needs to be a tensor, or left out")
-        edits = Renderer(document, call, args, canonical).edits(callee)
-        if canonical.names_torch:
+        notes = [canonical.note]
+        if entry.kind == "entry-point" and "out" in args and (out := args["out"].node) and args["out"].value is UNKNOWN:
+            if _may_be_none(out, self._scan.names):
+                raise decline("optional-out", "out may be None at run time; needs to be a tensor, or left out")
+            notes.append("out may no longer be None")
+        edit = Renderer(document, call, args, canonical).edit(callee)
+        if canonical.spells("torch."):
             self._imports.check_torch(node)
-        self._imports.accept(node, entry, canonical.names_torch)
-        self._edits += edits
-        return Outcome(site, note=canonical.note)
+        if canonical.spells("len("):
+            self._imports.check_builtin("len", node)
+        self._imports.accept(node, entry, canonical.spells("torch."))
+        self._edits.append(edit)
+        return Outcome(site, note="; ".join(filter(None, notes)))
 
     def _check_surroundings(self, finding: Finding, call: ast.Call) -> None:
         inside = set(ast.walk(call))
@@ -110,14 +121,21 @@ class Module:
             if other.entry == finding.entry and finding.entry.routes != "always":
                 raise decline("shared-line", "the ledger cannot tell two calls on one line apart", "split the line")
         if line := self._probes.get(finding.entry.name):
-            raise decline("probed", f"line {line} asks whether the old name exists; needs to change with the call")
+            raise decline(
+                "probed", f"line {line} looks for the old name, or replaces it; needs to change with the call"
+            )
 
     @cached_property
     def _probes(self) -> dict[object, int]:
-        """The names that the module passes to `hasattr`, and where."""
-        calls = (node for node in self._scan.names.reads if isinstance(node, ast.Call) and len(node.args) == 2)
-        probes = (call.args[1] for call in calls if getattr(call.func, "id", None) == "hasattr")
-        return {name.value: name.lineno for name in probes if isinstance(name, ast.Constant)}
+        """The attributes that the module tests for or replaces, and where."""
+        names, probes = self._scan.names, dict[object, int]()
+        for node, parent in names.parents.items():
+            if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+                if any(meaning.name in MODULES for meaning in names.meanings(node.value)):
+                    probes[node.attr] = node.lineno
+            elif isinstance(node, ast.Constant) and _is_probe(parent, node):
+                probes[node.value] = node.lineno
+        return probes
 
     def _canonical(self, fixer: Fixer, args: dict[str, Arg]) -> Canonical:
         own = dict(args)
@@ -142,16 +160,33 @@ class Module:
         return any(map(_MAKES_CORE_TENSORS.search, seen)) or ("infinicore" in tops and "torch" not in tops)
 
 
-def _is_optional(out: Arg, names: Names) -> bool:
-    """An entry point allocates when `out` is None, which the ledger does not show."""
-    if out.node is None or out.value is not UNKNOWN:
+def _is_probe(parent: ast.AST, name: ast.Constant) -> bool:
+    if isinstance(parent, ast.Compare):  # "name" in dir(ops)
+        return parent.left is name and isinstance(parent.comparators[0], ast.Call)
+    if not isinstance(parent, ast.Call) or last_word(parent.func) not in _PROBES:
         return False
-    sources: list[object] = [out.node]
-    for binding in names.bindings(out.node.id, out.node) if isinstance(out.node, ast.Name) else ():
+    return last_word(parent.func) != "getattr" or len(parent.args) == 3
+
+
+def _may_be_none(out: ast.expr, names: Names) -> bool:
+    """As far as the source shows. An entry point allocates when `out` is None, and the ledger cannot tell."""
+    sources: list[object] = [out]
+    for binding in names.bindings_of(out):
         signature = names.parents[binding.node]
         sources.append(_default(binding.node, signature) if isinstance(signature, ast.arguments) else binding.value)
-    choices = [each for node in sources for each in ((node.body, node.orelse) if type(node) is ast.IfExp else (node,))]
-    return any(isinstance(node, ast.Constant) and node.value is None for node in choices)
+        if (hint := getattr(binding.node, "annotation", None)) and re.search(r"None|Optional", ast.unparse(hint)):
+            return True
+    return any(map(_yields_none, sources))
+
+
+def _yields_none(node: object) -> bool:
+    if isinstance(node, ast.IfExp):
+        return _yields_none(node.body) or _yields_none(node.orelse)
+    if isinstance(node, ast.Call):
+        lookup = last_word(node.func)
+        has_default = len(node.args) == {"get": 2, "pop": 2, "getattr": 3}.get(lookup)
+        return _yields_none(node.args[-1]) if has_default else lookup == "get"
+    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _default(parameter: ast.AST, signature: ast.arguments) -> ast.expr | None:

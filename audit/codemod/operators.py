@@ -57,7 +57,7 @@ def paged_attention_prefill(
         "softmax_scale": scale, "out": out, **_VARLEN,
     }  # fmt: skip
     note = "cu_seqlens_k is summed on each call; every layer of a step could share it"
-    return Canonical(arguments, positional=3, uses_torch=True, note=note)
+    return Canonical(arguments, positional=3, computed="cu_seqlens_k", uses_torch=True, note=note)
 
 
 @fixer("infini.ops.paged_caching_infinilm")
@@ -88,7 +88,8 @@ def _rotate(x: Arg, pos_ids: Arg, sin: Arg, cos: Arg, halves: object, out: Arg) 
         "head_size": f"{out}.shape[-1]", "is_neox": halves,
     }  # fmt: skip
     note = "both tables are copied on each call; join them once, where they are built"
-    return Canonical(arguments, 2, before=() if in_place else (f"{out}.copy_({x})",), uses_torch=True, note=note)
+    before = () if in_place else (f"{out}.copy_({x})",)
+    return Canonical(arguments, 2, before=before, computed="cos_sin_cache", uses_torch=True, note=note)
 
 
 @fixer("infini.ops.rotary_embedding_infinilm", ("rotary-tables", "in-place"), _rotary_layout)

@@ -20,14 +20,19 @@ class Renderer:
         self._nodes = {name: arg.node for name, arg in args.items() if arg.node}
         parent = document.scan.names.parents[call]
         is_whole = isinstance(parent, ast.Expr | ast.Return | ast.Assign | ast.AnnAssign) and parent.value is call
-        self._statement = parent if is_whole and not document.lead(parent).strip() else None
+        self._statement = parent if is_whole and document.begins_a_line(parent) else None
         if isinstance(parent, ast.Expr):
             canonical = replace(canonical, result="None")
         if self._statement is None:
             canonical = _without_locals(canonical)
         self._canonical = canonical
-        active = [name for name, arg in args.items() if not arg.is_inert and name not in canonical.resolved]
-        self._hoisted, self._order = arrange(canonical, active)
+        writers = {name for name, arg in args.items() if arg.runs_code}
+        active = [
+            name
+            for name, arg in args.items()
+            if name not in canonical.resolved and (not arg.is_inert or (writers and self._may_be_rebound(arg)))
+        ]
+        self._hoisted, self._order = arrange(canonical, active, writers)
         self._returns = canonical.result != "None"
         if self._statement is None and (self._hoisted or canonical.before or self._returns):
             raise decline(
@@ -39,10 +44,21 @@ class Renderer:
         self._indent = document.indent(self._statement or call)
         self._locals = self._name_locals()
 
-    def edits(self, callee: str) -> list[Edit]:
+    def _may_be_rebound(self, arg: Arg) -> bool:
+        return arg.node is not None and any(each.is_remote for each in self._document.scan.names.bindings_of(arg.node))
+
+    def edit(self, callee: str) -> Edit:
+        edit = self._edit(callee)
+        if any(edit.start <= each.start < edit.end and each.text not in edit.text for each in self._document.comments):
+            raise decline("comment", "a comment stands inside text that the rewrite drops; needs to be moved")
+        return edit
+
+    def _edit(self, callee: str) -> Edit:
+        if "\n" in callee or "\r" in callee:  # it leaned on brackets to span lines
+            callee = f"({callee})"
         document, call, canonical = self._document, self._call, self._canonical
         if self._statement is None:
-            return [Edit(document.start(call), document.end(call), self._render_call(callee, document.lead(call)))]
+            return Edit(document.start(call), document.end(call), self._render_call(callee, document.lead(call)))
         lines = [f"{self._locals[name]} = {self._assignable(self._nodes[name])}" for name in self._hoisted]
         lines += [f"{self._locals[name]} = {self._fill(text)}" for name, text in canonical.made.items()]
         lines += map(self._fill, canonical.before)
@@ -55,7 +71,7 @@ class Renderer:
             lines.append(self._render_call(callee, self._indent))
             if (result := self._fill(canonical.result)) != self._target() or "#" in head + tail:
                 lines.append(head + result + tail)
-        return [Edit(first, document.end(self._statement), (self._newline + self._indent).join(lines))]
+        return Edit(first, document.end(self._statement), (self._newline + self._indent).join(lines))
 
     def _target(self) -> str | None:
         """The one name that the statement assigns, if that is all it does."""
@@ -80,7 +96,7 @@ class Renderer:
         if "\n" not in text and "\r" not in text:
             return text
         try:
-            ast.parse(f"_ = {text}")
+            ast.parse(text, mode="eval")
         except SyntaxError:  # it leaned on the call's brackets to span lines
             return f"({text})"
         return text

@@ -45,6 +45,11 @@ class Binding(NamedTuple):
     """An expression, a dotted name, or None if unknown."""
     node: ast.AST
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether another function makes it, and so any call may."""
+        return self.after == (0, 0) and self.block is None
+
 
 @dataclass(eq=False)
 class Scope:
@@ -127,6 +132,14 @@ class Names:
             scope = scope.parent
         return []
 
+    def bindings_of(self, node: ast.AST) -> list[Binding]:
+        """Of a name or an attribute of `self`; none for any other expression."""
+        if isinstance(node, ast.Name):
+            return self.bindings(node.id, node)
+        if _is_own_attribute(node) and (owner := _class_around(self.reads.get(node))):
+            return [each for key in (last_word(node), f".{last_word(node)}") for each in owner.bindings.get(key, ())]
+        return []
+
     def carriers(self, words: Set[str]) -> set[str]:
         """These words, and each name or attribute of `self` that an import or assignment may make stand for one."""
         found = set(words)
@@ -149,12 +162,9 @@ class Names:
         return all(isinstance(leaf, ast.Name) or _is_own_attribute(leaf) for leaf in leaves)
 
     def _evaluate(self, node: ast.AST) -> Iterable[Meaning]:
-        if isinstance(node, ast.Name):
-            return self._values(self.bindings(node.id, node), node)
+        if isinstance(node, ast.Name) or _is_own_attribute(node):
+            return self._values(self.bindings_of(node), node)
         if isinstance(node, ast.Attribute):
-            if _is_own_attribute(node) and (owner := _class_around(self.reads[node])):
-                keys = (node.attr, f".{node.attr}")
-                return self._values([each for key in keys for each in owner.bindings.get(key, ())], node)
             return self._member(node.value, node.attr, node)
         if isinstance(node, ast.Call):
             if getattr(node.func, "id", None) == "getattr" and (attribute := _literal(node, 1)):

@@ -44,6 +44,10 @@ EDITS = {
         "from infini.ops import relu_infinilm\nrelu_infinilm(x, y)\nrun(relu_infinilm)\n",
         "from infini.ops import relu, relu_infinilm\nrelu(x, y)\nrun(relu_infinilm)\n",
     ),
+    "a name over two lines": (
+        f"{OPS}(ops  # why\n .zeros_infinilm)(x, y)\n",
+        f"{OPS}(ops  # why\n .fill)(\n    x, 0.0, y\n)\n",
+    ),
     "a star": (
         "from infini.ops import *\nrelu_infinilm(x, y)\n",
         "from infini.ops import relu\nfrom infini.ops import *\nrelu(x, y)\n",
@@ -88,6 +92,13 @@ def test_encoding_line_ends_and_permissions_survive(project, encoding, word, new
         ("f = ops.zeros_infinilm\nf(x, y)", "alias"),
         ("if a: ops = other\nops.zeros_infinilm(x, y)", "ambiguous"),
         ("if hasattr(ops, 'zeros_infinilm'): ops.zeros_infinilm(x, y)", "probed"),
+        ("if getattr(ops, 'zeros_infinilm', None): ops.zeros_infinilm(x, y)", "probed"),
+        ("if 'zeros_infinilm' in dir(ops): ops.zeros_infinilm(x, y)", "probed"),
+        ("ops.zeros_infinilm = timed\nops.zeros_infinilm(x, y)", "probed"),
+        ("with mock.patch.object(ops, 'zeros_infinilm'): ops.zeros_infinilm(x, y)", "probed"),
+        ("ops.gelu_infinilm(x, (''  # exact\n ''), y)", "comment"),
+        ("def f(len): ops.conv_infinilm(x, w, None, p, s, d, 1, y)", "name-taken"),
+        ("if a: \\\nops.conv_infinilm(x, w, None, f(), g(), h(), 1, y)", "needs-statement"),
         ("ops.zeros_infinilm(x, y)  # infinishim: ignore", "excused"),
         ("ops.zeros_infinilm(x, ops.zeros_infinilm(x, y) or y)", "nested"),
         ("lambda: ops.conv_infinilm(x, w, None, f(), g(), h(), 1, y)", "needs-statement"),
@@ -114,6 +125,16 @@ BATCH = "from infinishim.compat import infinicore\nb = Batch([1], [5], page_size
         (f"{BATCH}{DECODE} if b else {DECODE}", "shared-line"),
         (f"{WRITE}{CACHE}, stream=s)", "stream"),
         (f"{WRITE}def f(torch): {CACHE})\nf(0)", "name-taken"),
+        (f"{WRITE}def f():\n {CACHE})\n import torch\nf()", "name-taken"),
+        (
+            f"{BATCH}class Layer:\n out = None\n def f(self):\n"
+            "  infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=self.out)\nLayer().f()",
+            "optional-out",
+        ),
+        (
+            f"{BATCH}infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=dict().get(0))",
+            "optional-out",
+        ),
         (f"{WRITE}{BATCH}k = infinicore.from_torch(k)\n{CACHE})", "tensor-type"),
         (
             f"{BATCH}def f(out=None):\n"
@@ -159,6 +180,33 @@ def test_an_old_ledger_does_not_vouch_for_the_site_that_moved_into_a_rewritten_o
     project.run("a.py")
     assert "1 site in 1 file; 1 left alone" in project.migrate("--write").stderr
     assert project.migrate("--check").exit_code == 0
+
+
+def test_a_ledger_does_not_vouch_for_a_call_that_was_edited_in_place(project):
+    project.write("a.py", decodes(("page_size=256", 1)))
+    project.run("a.py")
+    project.write("a.py", decodes(("page_size=16", 1)))
+    result = project.migrate("--check")
+    assert result.exit_code == 0 and "[edited]" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("user", "imports"),
+    [
+        ("from .layers import move", "copy, rearrange_infinilm as move"),
+        ("import pkg.layers as m\nm.move(x, y)", "copy, rearrange_infinilm as move"),
+        ("patch('pkg.layers.move')", "copy, rearrange_infinilm as move"),
+        ("from . import layers\nsetattr(layers, 'move', f)", "copy, rearrange_infinilm as move"),
+        ("from layers import *\nmove(x, y)", "copy, rearrange_infinilm as move"),
+        ("import copy\nfrom layers import *\ncopy.copy(x)", "copy as infini_copy"),
+        ("import copy, layers\nfrom other import move\nmove(copy.copy(layers))", "copy"),
+    ],
+)
+def test_names_that_another_module_relies_on_keep_their_meaning(project, user, imports):
+    project.write("layers.py", "from infini.ops import rearrange_infinilm as move\nmove(x, y)\n")
+    project.write("user.py", user)
+    project.migrate("--write")
+    assert project.read("layers.py").splitlines()[0] == f"from infini.ops import {imports}"
 
 
 def test_cpp_sites_get_the_call_as_advice(project):

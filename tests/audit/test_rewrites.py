@@ -125,6 +125,28 @@ def test_rewrite_leaves_the_same_tensors_and_evaluates_each_argument_once_in_ord
     assert project.report()["sites"] == []
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"{PREFILL}def grow():\n lens.add_(1)\n return 0.2\n"
+        "ops.paged_attention_prefill_infinilm(q, kc, vc, table, lens, cu_q, slopes, grow(), out)",
+        f"{PREFILL}def grow():\n lens.add_(1)\n return 0.2\n"
+        "ops.paged_attention_prefill_infinilm(q, kc, vc, table, b.lens, cu_q, slopes, grow(), out)",
+        f"{ROPE}ops.rotary_embedding_infinilm(x, pos, sin, cos, cos.mul_(2) is None, x)",
+        f"{ROPE}def swap():\n global x\n x = x + 1\n return out\n"
+        "ops.rotary_embedding_infinilm(x, pos, sin, cos, True, swap())",
+        f"{ROPE}ops.rotary_embedding_infinilm(x\n+ 1, pos, sin, cos, True, out)",
+    ],
+    ids=["lengths grow", "attribute grows", "table changes", "name is rebound", "sum over two lines"],
+)
+def test_awkward_arguments_reach_the_operator_as_they_did(project, source):
+    project.write("a.py", PRELUDE + source)
+    before = project.run("a.py")
+    assert "Rewrote 1 site" in project.migrate("--write").stderr
+    after = project.run("a.py")
+    assert after["out"].equal(before["out"]) and after.get("x", after["out"]).equal(before.get("x", before["out"]))
+
+
 def test_every_operator_with_a_replacement_has_a_case_and_advice_for_cpp():
     movable = [entry for entry in ENTRIES if entry.replacement]
     assert {entry.name for entry in movable} == {name_of(statement) for _, statement in CASES}
