@@ -1,4 +1,4 @@
-"""Find the legacy operators that a C++ file uses. Every branch of the preprocessor is read."""
+"""Find the legacy operators that a C++ file uses. Every branch of the preprocessor is read but `#if 0`."""
 
 import bisect
 import dataclasses
@@ -42,6 +42,7 @@ class CppScan:
         self._aliases: list[tuple[Alias, Entry]] = []
         self._in_directive = False
         self._statement = 0  # the index of its first token
+        self._brace = (0, 0)  # the index of the last "{", and of the statement that it stands in
         self._walk()
         for alias, entry in self._aliases:  # one that this file never uses is there for the files that include it
             if alias.is_used:
@@ -61,16 +62,22 @@ class CppScan:
             elif token in ("{", "}", ";") and not self._in_directive:
                 if token == "{":
                     self._scopes.append(self._scopes[-1].enter(self._head(at)))
+                    self._brace = (at, self._statement)
                 elif token == "}" and len(self._scopes) > 1:
                     self._leave()
-                self._statement = at + 1
+                self._statement = self._brace[1] if token == "}" and self._closes_a_value(at) else at + 1
             elif token in ("using", "typedef", "namespace"):
                 resume = self._declaration(at)
             elif token[0] == "#" and not self._in_directive and len(token) > 1:
-                self._directive(at)
+                resume = self._directive(at)
             elif token == END_OF_DIRECTIVE:
                 self._in_directive = False
                 self._statement = at + 1
+
+    def _closes_a_value(self, at: int) -> bool:
+        """Such as a default argument or a member's initialiser, after which a function's head goes on."""
+        is_flat = self._statement == self._brace[0] + 1
+        return is_flat and self._scopes[-1].kind != "code" and self._token(at + 1) in (")", ",", "{")
 
     def _head(self, at: int) -> list[str]:
         return self._tokens[max(self._statement, at - _LONGEST) : at]
@@ -86,7 +93,8 @@ class CppScan:
     def _change(self, **changes: Any) -> None:
         self._scopes[-1] = dataclasses.replace(self._scopes[-1], **changes)
 
-    def _directive(self, at: int) -> None:
+    def _directive(self, at: int) -> int:
+        """Returns the index at which to read on."""
         self._in_directive = True
         directive = self._tokens[at]
         if directive == "#include" and _LEGACY_HEADER.search("".join(self._until(at, END_OF_DIRECTIVE))):
@@ -97,6 +105,20 @@ class CppScan:
             del self._scopes[self._branches[-1] :]
         elif directive == "#endif" and self._branches:
             self._branches.pop()
+        if directive in ("#if", "#elif") and self._tokens[at + 1 : at + 3] == ["0", END_OF_DIRECTIVE]:
+            self._in_directive = False
+            return self._end_of_branch(at)
+        return at
+
+    def _end_of_branch(self, at: int) -> int:
+        """The index of the directive that ends the branch which opens at `at`."""
+        depth = 0
+        for index in range(at + 1, len(self._tokens)):
+            token = self._tokens[index]
+            if not depth and token.startswith(("#el", "#endif")):
+                return index
+            depth += token.startswith("#if") - (token == "#endif")
+        return len(self._tokens)
 
     def _until(self, at: int, last: str) -> list[str]:
         """The tokens after `at`, up to `last`."""
@@ -118,7 +140,7 @@ class CppScan:
         if last < first or not self._token(last).isidentifier():
             return at
         name, start = name_ending_at(self._tokens, last)
-        if start != first:
+        if start != first or name[-2:-1] == name[-1:]:  # the latter inherits constructors
             return at
         name = scope.expand(name)
         if words[0] == "namespace":
@@ -178,7 +200,10 @@ class CppScan:
         before, following = self._token(first - 1), self._token(after)
         in_code = self._in_directive or self._scopes[-1].kind == "code"
         is_bare = "::" not in self._tokens[first:after]
-        after_type = before in (">", "*", "&") or (before.isidentifier() and before not in _BEFORE_AN_EXPRESSION)
+        after_type = before == ">" or (before.isidentifier() and before not in _BEFORE_AN_EXPRESSION)
+        if before in ("*", "&"):  # operators in an expression, and part of a type elsewhere
+            head = self._head(first)
+            after_type = "template" in head or ("=" not in head and "return" not in head and "if" not in head)
         if opening is not None and after_type and (not in_code or is_bare or before == "void"):
             return False
         if entry.kind == "deprecated" and is_method:

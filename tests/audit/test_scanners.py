@@ -208,6 +208,32 @@ CPP = {
         }
         void infinicore::op::kv_caching_(Tensor k) { KVCaching::execute(k); }
     """,
+    "braces in a head, and operators before a name": """
+        namespace infinicore::op {
+        PagedAttention::PagedAttention(Tensor q) : a_{1}, b_{2} { paged_attention_(q); }
+        Tensor &rope(Tensor q, Shape shape = {}) { rope_(q); }
+        Tensor fused(Tensor q) { return q * rope(q); }  // => rope
+        }
+        class Cuda : public ReluInfinilm { using ReluInfinilm::ReluInfinilm; };
+        void f() { ReluInfinilm::Call(x); }  // => relu_infinilm
+    """,
+    "code that is switched off": """
+        #if 0  // old
+        #include "base/relu_infinilm.h"
+        #ifdef FAST
+        #else
+        void f() { ReluInfinilm::Call(x);
+        #endif
+        #elif 0
+        void f() { ReluInfinilm::Call(x);
+        #else
+        void f() { GeluInfinilm::Call(x);  // => gelu_infinilm
+        #endif
+        #if 0 || FAST
+            ZerosInfinilm::Call(x);  // => zeros_infinilm
+        #endif
+        }
+    """,
     "comments and strings": r"""
         // infini::ops::ReluInfinilm::Call(x); \
            infini::ops::ReluInfinilm::Call(x);
