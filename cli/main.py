@@ -5,6 +5,8 @@ import sys
 
 import typer
 
+from .usage import HandOver
+
 COMMANDS = ("run", "audit", "migrate", "info", "bench", "plan", "replay")
 
 
@@ -24,4 +26,11 @@ def build(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 def main() -> None:
     # Only the chosen subcommand is imported, so that none waits for another's libraries.
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
-    build(chosen or COMMANDS)(prog_name="infinishim")
+    excepthook = sys.excepthook
+    try:
+        build(chosen or COMMANDS)(prog_name="infinishim")
+        return
+    except HandOver as handed:
+        start = handed.start
+    sys.excepthook = excepthook
+    start()

@@ -16,7 +16,7 @@ from ..core.policy import parse, process_policy, variable
 from ..routing.ledger import LEDGER, VARIABLE
 from ..routing.records import Record, read_ledgers
 from .program import program_starter
-from .usage import bad_input
+from .usage import HandOver, bad_input
 
 # Everything from the script's name on is the program's own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -52,12 +52,13 @@ def command(
         if os.getpid() == leader:
             with contextlib.suppress(OSError):
                 os.chdir(home)
-            sys.stdout.flush()
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # the program closed or dropped it
+                sys.stdout.flush()
             print_summary(_records(folder, run_name), sys.stderr)
 
     # At exit, so that the program's own threads, workers and exit handlers have made their calls.
     atexit.register(summarise)
-    start()
+    raise HandOver(start)
 
 
 def _set_policy(settings: dict[str, object]) -> None:

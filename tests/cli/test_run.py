@@ -1,6 +1,7 @@
 """`infinishim run`, as a real process."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -60,11 +61,22 @@ def test_program_gets_its_arguments_even_those_that_look_like_ours(program, infi
     assert "no legacy operator was called" in done.stderr
 
 
-def test_exception_shows_the_programs_traceback_and_then_the_summary(infinishim):
-    done = infinishim("run", "bad.py", bad="raise KeyError('oops')")
-    assert done.returncode == 1
+@pytest.mark.parametrize(("kind", "code"), [("KeyError", 1), ("KeyboardInterrupt", -signal.SIGINT)])
+def test_exception_shows_the_programs_traceback_and_then_the_summary(kind, code, infinishim):
+    done = infinishim("run", "bad.py", bad=f"import sys; sys.stdout.close(); raise {kind}('oops')")
+    assert done.returncode == code
     assert done.stderr.count('  File "') == 1
-    assert done.stderr.index("KeyError: 'oops'") < done.stderr.index("infinishim:")
+    assert done.stderr.index(f"{kind}: ") < done.stderr.index("infinishim:")
+
+
+@pytest.mark.parametrize("safe_path", ["", "1"])
+def test_program_sees_the_names_and_the_exception_hook_that_python_gives_it(
+    safe_path, infinishim, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONSAFEPATH", safe_path)
+    source = "import sys; print(sys.path[0], sys.excepthook is sys.__excepthook__, sorted(globals()))"
+    done = infinishim("run", "app.py", app=source)
+    assert done.stdout == subprocess.check_output([sys.executable, "app.py"], cwd=tmp_path, text=True)
 
 
 @pytest.mark.parametrize(
