@@ -21,6 +21,8 @@ class Pool(NamedTuple):
     """Gives a mask of the entries of `indices[0]` that the call follows, if it does not follow them all."""
     leading: int = 0
     """The call also touches this many slices from the start, which no index names."""
+    reach: Callable[[Arguments], int] | None = None
+    """Gives how far along axis 1 the call goes, if it stops short in every slice."""
 
 
 class Window(NamedTuple):

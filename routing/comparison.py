@@ -40,7 +40,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return 0.0
     if not expected.is_floating_point():
         return GROSS
-    actual, expected, same = torch.atleast_1d(actual.float(), expected.float(), same)
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    actual, expected, same = torch.atleast_1d(actual.to(wide), expected.to(wide), same)
     difference = (actual - expected).abs().masked_fill(same, 0).amax(-1)
     size = expected.abs().nan_to_num(0, 0).amax(-1)
     # Terms can cancel to nearly nothing, the more easily the fewer values a row has.

@@ -29,6 +29,7 @@ class Miniature:
 
     def __init__(self, operation: Operation, args: Arguments) -> None:
         self._slices: dict[int, Tensor] = {}
+        self._reach: dict[int, int] = {}
         self._indices: dict[int, Tensor] = {}
         self._windows: dict[int, Tensor] = {}
         for pool in operation.pools():
@@ -40,11 +41,14 @@ class Miniature:
             followed = [(index >= 0) & (index < limit) for index in indices]
             if pool.followed is not None:
                 followed[0] &= pool.followed(args).to(indices[0].device)
-            used = torch.cat([index[mask] for index, mask in zip(indices, followed, strict=True)])
-            used = torch.cat([used, torch.arange(pool.leading, device=used.device) * pool.per_slice])
+            named = [index[mask] for index, mask in zip(indices, followed, strict=True)]
+            device = (indices or [args[pool.tensors[0].position]])[0].device
+            used = torch.cat([*named, torch.arange(pool.leading, device=device) * pool.per_slice])
             # An empty pool is a case of its own, so a call that touches nothing still gets a slice.
             slices = (used // pool.per_slice).unique() if len(used) else used.new_zeros(min(limit, 1))
             self._slices.update((spec.position, slices) for spec in pool.tensors)
+            if pool.reach is not None:
+                self._reach.update(dict.fromkeys((spec.position for spec in pool.tensors), pool.reach(args)))
             for spec, index, mask in zip(pool.indices, indices, followed, strict=True):
                 renumbered = torch.searchsorted(slices, (index // pool.per_slice).contiguous())
                 renumbered = renumbered * pool.per_slice + index % pool.per_slice
@@ -60,8 +64,8 @@ class Miniature:
         """The touched slices of one of the real call's tensors, as they are now."""
         if position in self._windows:
             return args[position].take_along_dim(self._windows[position], 2)
-        slices = self._slices.get(position)
-        return args[position] if slices is None else args[position][slices]
+        tensor = args[position][:, : self._reach[position]] if position in self._reach else args[position]
+        return tensor[self._slices[position]] if position in self._slices else tensor
 
     def copy_of(self, args: Arguments) -> list[Any]:
         """All the arguments, sharing no memory with the real call."""

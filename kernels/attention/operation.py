@@ -177,9 +177,14 @@ class Attention(TritonOperation):
         return prepare(self, platform)
 
     def pools(self) -> Iterator[Pool]:
-        from .lengths import pages_followed
+        from .lengths import pages_followed, spans
+
+        def reach(args: Arguments) -> int:
+            return max([1, *(span.end for span in spans(self, args))])
 
         if self.table is not None:
             yield Pool((self.k, self.v), (self.table,), followed=lambda args: pages_followed(self, args))
         elif self.batch_idx is not None:
-            yield Pool((self.k, self.v), (self.batch_idx,))
+            yield Pool((self.k, self.v), (self.batch_idx,), reach=reach)
+        elif self.cu_k is None:
+            yield Pool((self.k, self.v), (), leading=self.batch, reach=reach)

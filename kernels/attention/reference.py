@@ -70,6 +70,7 @@ def prepare(op: Attention, platform: Platform) -> Runner:
                     keys = _turn(op, keys, cos[length : length + new], sin[length : length + new])
                     count = len(queries) if op.window_left >= 0 or op.window_right >= 0 else 1
                     queries = _turn(op, queries, cos[length : length + count], sin[length : length + count])
+                    queries = queries.to(q.dtype).to(exact)  # as keys are; sharp scores magnify this rounding
                 tail = tuple(index[length:] for index in where)
                 k[tail], v[tail] = keys.to(k.dtype), v_new[b]
             kept = tuple(index[0 if leftpad is None else int(leftpad[b]) :] for index in where)

@@ -12,10 +12,11 @@ from infinishim.canonical.providers import CacheWrite
 from infinishim.cli.main import build
 from infinishim.compat.infini import ops
 from infinishim.routing import VerificationError, VerificationWarning, policy, reproducers
+from infinishim.routing.comparison import relative_error
 from support import DEVICE, plugins
 from support.paged import Batch
 from support.reference import assert_matches
-from support.routes import OURS, decode_call, only, prefill_call, run
+from support.routes import OURS, decode_call, indices, only, prefill_call, run
 
 pytestmark = pytest.mark.usefixtures("fresh_router")
 
@@ -107,6 +108,33 @@ def test_cache_write_is_applied_once_and_compared_without_cloning_the_pool(monke
         with policy(providers=["buggy"]), pytest.raises(VerificationError, match="v_cache is off by"):
             ops.paged_caching_infinilm(-k, -k, slots, k_cache, v_cache)
     assert len(applied) == 1
+
+
+@pytest.mark.parametrize("rows", [None, (5, 2)])
+def test_reproducer_holds_only_the_used_corner_of_a_dense_cache(rows, buggy, tmp_path):
+    q, cache = torch.randn(2, 1, 2, 16), torch.randn(8, 2, 500, 16).transpose(1, 2)
+    options = {"cache_seqlens": indices(7, 20).cpu(), "cache_batch_idx": rows and indices(*rows).cpu()}
+    with policy(verify=1, on_mismatch="raise", reproducers=tmp_path), pytest.raises(VerificationError):
+        ops.flash_attn_with_kvcache(q, cache, cache, out=torch.empty_like(q), **options)
+    (path,) = tmp_path.iterdir()
+    assert reproducers.load(path).arguments["k_cache"].shape == (2, 20, 2, 16)
+    assert (replay(path).exit_code, replay(path, "--provider", "sdpa").exit_code) == (1, 0)
+
+
+def test_rounding_of_turned_queries_under_sharp_scores_raises_no_alarm(ledger):
+    torch.manual_seed(0)
+    with policy(verify=1, on_mismatch="raise"):
+        for _ in range(10):
+            q, k, v, new = ((5 * torch.randn(2, length, 8, 64)).bfloat16() for length in (3, 200, 200, 3))
+            angles = 6 * torch.rand(200, 32)
+            tables = angles.cos().bfloat16(), angles.sin().bfloat16()
+            ops.flash_attn_with_kvcache(q, k, v, new, new, *tables, 150, causal=True, out=torch.empty_like(q))
+    assert [(record.figures.verified, record.figures.mismatches) for record in ledger()] == [(10, 0)]
+
+
+def test_last_bit_of_a_float64_is_a_small_error():
+    ones = torch.ones(2, 16, dtype=torch.float64)
+    assert relative_error(ones + 2**-52, ones) == 2**-52
 
 
 class LeavesAMark:
