@@ -63,6 +63,21 @@ def _check_bounds(op: Attention, args: Arguments) -> None:
                 raise _wrong(sequence, name, bound, f"at least this sequence's {seen}")
 
 
+def _check_appends(op: Attention, args: Arguments) -> None:
+    """Sequences may share pages or a row for reading, but not the slots that their new keys go to."""
+    table, size = op.table and args[op.table.position].tolist(), op.k.shape[1]
+    writers: dict[tuple[int, int], int] = {}
+    for sequence, span in enumerate(spans(op, args)):
+        for position in range(span.cached, span.end):
+            slot = (table[sequence][position // size] if table else span.row, position % size)
+            if slot in writers:
+                raise InvalidCallError(
+                    f"sequence {sequence}: a new key goes to {op.k.name}[{slot[0]}, {slot[1]}], as does one of "
+                    f"sequence {writers[slot]}; needs a slot of its own"
+                )
+            writers[slot] = sequence
+
+
 def prepare(op: Attention, thorough: bool) -> Runner:
     def check(args: Arguments) -> None:
         if op.cu_q is not None:
@@ -77,5 +92,7 @@ def prepare(op: Attention, thorough: bool) -> Runner:
             _check_pages(op, op.table, args)
         if thorough:
             _check_bounds(op, args)
+            if op.k_new is not None:
+                _check_appends(op, args)
 
     return check

@@ -75,3 +75,15 @@ def test_append_outside_the_cache_is_caught_on_cpu(name, value, message):
     with pytest.raises(InvalidCallError, match=message):
         flash_attn_with_kvcache(new, cache, cache, new, new, **options)
     assert not cache.any()
+
+
+@pytest.mark.parametrize(("name", "shape"), [("block_table", (2, 1)), ("cache_batch_idx", (2,))])
+def test_two_sequences_appending_to_one_slot_write_nothing(name, shape):
+    cache, new = torch.zeros(2, 16, 1, 16, device=DEVICE), torch.ones(2, 2, 1, 16, device=DEVICE)
+    args, shared = (new, cache, cache.clone(), new, new), {name: indices(1, 1).view(shape)}
+    with policy(check=True):
+        with pytest.raises(InvalidCallError, match=r"sequence 1: .* k_cache\[1, 4\], as does one of sequence 0"):
+            flash_attn_with_kvcache(*args, cache_seqlens=indices(3, 4), **shared)
+        assert not cache.any()
+        flash_attn_with_kvcache(*args, cache_seqlens=indices(3, 5), **shared)
+    assert cache[1, :, 0, 0].nonzero().flatten().tolist() == [3, 4, 5, 6]
