@@ -3,6 +3,7 @@
 from ..core.call import Call
 from ..core.decision import Decision, Refusals
 from ..core.dispatch import Choice, Contract, Dispatcher
+from ..core.inference import writing_anywhere
 from ..core.operation import Operation, TritonOperation
 from ..core.platform import Platform
 from ..core.policy import Policy
@@ -13,7 +14,9 @@ def legacy_choice(operation: Operation, platform: Platform, refusals: Refusals) 
     if isinstance(operation, TritonOperation) and platform.prefers_triton:
         return Choice(Decision("legacy", None, refusals), lambda: operation.prepare_triton(platform))
     costs = tuple(operation.torch_costs(platform))
-    return Choice(Decision("legacy", None, refusals, costs), lambda: operation.prepare_torch(platform))
+    return Choice(
+        Decision("legacy", None, refusals, costs), lambda: writing_anywhere(operation.prepare_torch(platform))
+    )
 
 
 class LegacyOperator(Dispatcher):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ...core.inference import writing_anywhere
 from ...core.operation import Operation
 from ...core.platform import CPU, Platform
 from ...core.reasons import Reason
@@ -15,7 +16,7 @@ from .provider import Implementation, Provider
 
 
 def _prepare(op: Operation, platform: Platform) -> Runner:
-    return op.prepare_torch(platform)
+    return writing_anywhere(op.prepare_torch(platform))
 
 
 def _costs(op: Operation, platform: Platform) -> Iterable[Reason]:

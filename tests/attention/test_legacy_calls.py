@@ -138,3 +138,14 @@ def test_legacy_call_ignores_autograd_as_upstream_does():
     for _ in range(3):
         assert not run(*decode_call(batch)).requires_grad
     assert_matches(batch.out, expected)
+
+
+@pytest.mark.parametrize("route", OURS)
+def test_tensors_made_under_inference_mode_are_written_from_outside_it(route):
+    with torch.inference_mode():
+        batch = Batch([1], [3], device=DEVICE)
+        slots = batch.table[0, 0] * 16 + indices(0, 1, 2, dtype=torch.int64)
+        batch.v_cache.zero_()
+    with only(route):
+        ops.paged_caching_infinilm(batch.keys[0], batch.values[0], slots, batch.k_cache, batch.v_cache)
+        assert_matches(run(*decode_call(batch)), batch.expected())

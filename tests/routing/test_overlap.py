@@ -41,8 +41,9 @@ def test_out_that_overlaps_q_gets_the_right_answer_and_a_warning(shift, route):
         for _ in range(3):
             run(*prefill_call(batch))
         batch.q, batch.out = rows[:5], rows[shift : shift + 5]
-        with pytest.warns(RuntimeWarning, match="out overlaps q"):
+        with pytest.warns(RuntimeWarning, match="out overlaps q") as caught:
             assert_matches(run(*prefill_call(batch)), expected)
+    assert {each.filename for each in caught if each.category is RuntimeWarning} == {run.__code__.co_filename}
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
