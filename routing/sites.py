@@ -12,7 +12,7 @@ from .catalogue import Entry
 
 _OWN_MODULES = ("infinishim.compat", "infinishim.routing", "infinishim.core", "wrapt.")
 
-_warned: set[Hashable] = set()
+_warned: dict[Hashable, object] = {}
 
 
 class Site(NamedTuple):
@@ -57,8 +57,10 @@ def warn_at(site: Site, entry: Entry, decision: Decision) -> None:
 
 
 def _once(site: Site, about: Hashable, category: type[Warning], message: str) -> None:
-    key = (site.path, site.line, about)
-    if key not in _warned:
-        # A filter that turns the warning into an error raises here, and so raises on the next call too.
-        warnings.warn_explicit(message, category, site.path, site.line, site.module or site.path)
-        _warned.add(key)
+    key, claim = (site.path, site.line, about), object()
+    if _warned.setdefault(key, claim) is claim:  # atomic, so that one of several threads warns
+        try:
+            warnings.warn_explicit(message, category, site.path, site.line, site.module or site.path)
+        except Warning:  # a filter made it an error, which the next call must get too
+            _warned.pop(key, None)
+            raise

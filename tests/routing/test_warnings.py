@@ -1,4 +1,5 @@
 import inspect
+import threading
 import warnings
 
 import pytest
@@ -48,3 +49,20 @@ def test_error_filter_raises_each_time_before_writing_and_the_call_is_still_coun
                 call_here(batch)
     assert batch.out.isnan().all()
     assert [(record.line, record.figures.calls) for record in ledger()] == [(LINE, 2)]
+
+
+def test_thread_that_reaches_a_site_while_its_warning_is_being_shown_does_not_repeat_it():
+    shown = []
+
+    def show(message, *where):
+        shown.append(message)
+        if len(shown) == 1:
+            other = threading.Thread(target=call_here, args=(Batch([1], [9]),))
+            other.start()
+            other.join()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show
+        call_here(Batch([1], [9]))
+    assert [type(message) for message in shown] == [InfiniLMDeprecationWarning]
