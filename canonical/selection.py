@@ -31,11 +31,14 @@ def select(operation: Operation, platform: Platform, policy: Policy, struck: Ref
     if policy.target is not None:
         return _select_for_target(operation, target_named(policy.target), policy)
     named = _named_order(operation, policy)
-    refusals = dict(struck)
+    refusals: dict[str, tuple[Reason, ...]] = {}
     costly = None
     for name in named or default_order(operation, platform, policy):
+        if name in struck:
+            refusals[name] = struck[name]
+            continue
         provider = registry.provider(name)
-        if name in struck or not (provider or named):
+        if not (provider or named):
             continue
         implementation = provider and provider.implementation_of(operation)
         if provider and not implementation:

@@ -20,3 +20,12 @@ def test_failing_provider_is_reported_once_and_the_next_is_tried(stage, code, fr
             assert_matches(run(*call(batch)), batch.expected())
         assert [reason.code for reason in explain(*decode_call(batch)).refusals["broken"]] == [code]
     assert sum(warning.category is RuntimeWarning for warning in caught) == 1
+
+
+def test_refusal_at_run_time_is_no_reason_under_a_policy_that_leaves_the_provider_out(fresh_router, monkeypatch):
+    plugins.register(monkeypatch, "broken", fail)
+    call = decode_call(Batch([1], [9]))
+    with policy(providers=["broken"]), pytest.warns(RuntimeWarning):
+        run(*call)
+    with policy(providers=["fa2"]):
+        assert list(explain(*call).refusals) == ["fa2"]
