@@ -162,6 +162,8 @@ class Dispatcher(ABC):
         decision, prepare = self.choose(call, operation, policy, self._struck.get(call, {}) if self._struck else {})
         if policy.explaining:
             raise Explained(decision)
+        if call.device == "meta":
+            raise InvalidCallError(f"{call.tensors[0].name} is on meta; needs a device that holds values")
         try:
             run = operation.prepare_trivial() or prepare()
         except ProviderRefusedError as error:

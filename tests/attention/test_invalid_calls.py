@@ -85,3 +85,8 @@ def test_bad_option_leaves_the_cache_unwritten(options, message):
     with pytest.raises(InvalidCallError, match=message):
         flash_attn_with_kvcache(new, cache, cache, **{"k": new, "v": new, "cache_seqlens": 3, **options})
     assert not cache.any()
+
+
+def test_meta_tensors_are_refused_by_name():
+    with pytest.raises(InvalidCallError, match="q is on meta; needs a device that holds values"):
+        run(*decode_call(Batch([1], [9], device="meta")))
