@@ -123,6 +123,22 @@ def test_unsigned_seed_draws_as_its_signed_twin_does_in_the_replacement_and_comp
     assert draw(logits, k, p, 2**64 - 2, 4) == canonical.tolist() == compiled.tolist()
 
 
+def test_compiled_sampler_takes_new_numbers_without_compiling_again():
+    logits = randn(500)
+    eager, compiled = blank(2, 12, dtype=torch.int32)
+    torch.compiler.reset()
+    sample = torch.compile(lambda *args: ops.random_sample_infinilm(*args), fullgraph=True, backend="aot_eager")
+    out = compiled.new_empty(())
+    for step in range(12):
+        numbers = 0.03 + step / 13, 0.99 - step / 100, 100 + step, 0.7 + step / 10
+        ops.random_sample_infinilm(logits, *numbers, eager[step])
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            sample(logits, *numbers, out)
+        compiled[step] = out
+    assert compiled.equal(eager)
+    assert len(eager.unique()) > 6
+
+
 def test_unseeded_sampler_follows_torchs_generator():
     logits, outs = torch.zeros(40, 50, device=DEVICE), blank(3, 40, dtype=torch.int32)
     for seed, out in zip((1, 1, 2), outs, strict=True):
