@@ -132,12 +132,12 @@ def _check(console: Console, name: str, only: list[str], device: str) -> None:
         fail(f"{name} cannot run on {device}: {'; '.join(problems)}")
 
     table, outcomes = _table("Case", "Page", "Result", "Error", "Notes"), Counter[str]()
-    with Console(stderr=True).status("") as status:
-        for done, case in enumerate(cases):
-            status.update(f"{done + 1} of {len(cases)}: {case.name}")
-            result = conformance.check(provider, case, device)
-            table.add_row(*_row(case.name, result))
-            outcomes[result.outcome] += 1
+    for number, case in enumerate(cases, start=1):
+        # Plain lines, so that a log shows them too, and ends on the case that hung or took the process down.
+        typer.echo(f"Checking {number} of {len(cases)}: {case.name}", err=True)
+        result = conformance.check(provider, case, device)
+        table.add_row(*_row(case.name, result))
+        outcomes[result.outcome] += 1
     _show_machine(console, device)
     console.print(f"Provider: {', '.join(filter(None, (name, registry.status(name).version)))}")
     _print(console, table)

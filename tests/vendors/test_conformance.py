@@ -133,6 +133,16 @@ def test_the_exit_code_follows_the_table(mine, info, after, code, outcome):
     assert (result.exit_code, outcomes(result)) == (code, {"decode, strided q and out": outcome})
 
 
+def test_each_case_is_named_on_stderr_before_it_runs(mine, info):
+    mine("import sys; print('running', file=sys.stderr)")
+    result = info("--check", "mine", "--only", "strided q", "--only", "ALiBi")
+    assert result.stderr.splitlines() == [
+        "Checking 1 of 2: decode, strided q and out", "running", "running",
+        "Checking 2 of 2: prefill, ALiBi", "running", "running",
+    ]  # fmt: skip
+    assert "Checking" not in result.stdout
+
+
 @pytest.mark.parametrize(("cost", "outcome"), [("builds a vector", "FAIL"), ("pads k", "pass")])
 def test_a_copy_of_the_whole_pool_must_be_declared_by_name(mine, cost, outcome):
     provider = mine("k.clone()", costs=[("copy", cost)])
