@@ -1,5 +1,6 @@
 """Read what decides the size of a cache out of a model's `config.json`. Needs no torch."""
 
+import contextlib
 import operator
 import reprlib
 from collections.abc import Mapping
@@ -19,18 +20,20 @@ _UNSUPPORTED = {
     "latent attention": ("kv_lora_rank",),
     "another kind of recurrent layer": (
         "mamba_d_state", "ssm_state_size", "state_size", "linear_attn_config", "attn_type_list", "conv_L_cache",
+        "lru_width",
     ),
-    "layers that share or vary their keys and values": ("num_kv_shared_layers", "global_head_dim"),
+    "layers that share or vary their keys and values": ("num_kv_shared_layers", "global_head_dim", "per_layer_config"),
     "its own way to count key and value heads": ("multi_query", "num_kv_heads", "multi_query_group_num"),
 }  # fmt: skip
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int. A float passes if it has no fraction."""
-    number = int(value) if isinstance(value, float) and value.is_integer() else value
-    if isinstance(number, bool) or not hasattr(number, "__index__") or number < least:
-        raise ValueError(f"{name} is {reprlib.repr(value)}; needs a whole number of at least {least}")
-    return operator.index(number)
+    with contextlib.suppress(TypeError):
+        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+        if number >= least and not isinstance(value, bool):
+            return number
+    raise ValueError(f"{name} is {reprlib.repr(value)}; needs a whole number of at least {least}")
 
 
 def size(config: Config, key: str, default: int | None = None) -> int:
@@ -89,8 +92,9 @@ def _usual_interval(config: Config) -> int | None:
 
 
 def head_dim(config: Config) -> int:
-    if config.get("head_dim") is not None:
-        return size(config, "head_dim")
+    for key in ("head_dim", "kv_channels"):
+        if config.get(key) is not None:
+            return size(config, key)
     return quotient(config, "hidden_size", "num_attention_heads")
 
 

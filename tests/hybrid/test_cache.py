@@ -63,6 +63,7 @@ def test_reused_slot_is_zeroed_and_its_neighbour_is_not():
         (lambda cache: cache.extend({"a": 4, "b": 17}), CacheFullError, "need 6 blocks, and 5 of 6 are free"),
         (lambda cache: cache.extend({"a": 4, "nobody": 1}), ValueError, "'nobody', which is unknown"),
         (lambda cache: cache.extend({"a": 4, "b": -1}), ValueError, r"tokens\['b'\] is -1"),
+        (lambda cache: cache.extend({"a": torch.tensor([1, 2])}), ValueError, "needs a whole number"),
         (lambda cache: cache.extend(["a"]), ValueError, "needs a mapping"),
         (lambda cache: cache.add("a"), ValueError, "already holds"),
         (lambda cache: cache.release("gone"), ValueError, "already released"),

@@ -61,6 +61,10 @@ def test_plain_model_has_no_state_and_counts_sliding_layers_in_full():
     assert plan(config, state_slots=0) == plan(config) == (2**34 // 49152, 2 * 128 * 2 * 2 * 4 * 12, 0)
 
 
+def test_kv_channels_is_the_head_size_where_head_dim_is_missing():
+    assert plan(PLAIN | {"kv_channels": 128}) == plan(PLAIN | {"head_dim": 128}) != plan(PLAIN)
+
+
 def test_requests_are_limited_by_slots_or_by_blocks():
     capacity = plan_capacity(QWEN3_NEXT_80B, **SETTINGS)
     assert [capacity.max_requests(tokens) for tokens in (100, 1280, 1281, 10**6)] == [258, 222, 201, 0]
@@ -77,6 +81,8 @@ def test_requests_are_limited_by_slots_or_by_blocks():
         (PLAIN | {"num_hidden_layers": "2"}, {}, "num_hidden_layers is '2'"),
         (PLAIN | {"head_dim": True}, {}, "head_dim is True"),
         (PLAIN | {"kv_lora_rank": 512}, {}, "kv_lora_rank"),
+        (PLAIN | {"lru_width": 2560}, {}, "lru_width"),
+        (PLAIN | {"per_layer_config": {"01": {"head_dim": 512}}}, {}, "per_layer_config"),
         (PLAIN | {"layer_types": ["mamba", "full_attention"]}, {}, r"layer_types\[0\] is 'mamba'"),
         (PLAIN | {"layer_types": ["full_attention"]}, {}, "layer_types has 1 entries"),
         (SMALL_HYBRID | {"linear_num_value_heads": 5}, {}, "linear_num_value_heads is 5"),
