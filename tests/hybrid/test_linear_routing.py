@@ -133,7 +133,7 @@ def test_every_target_has_a_provider_for_every_operator(target):
 def test_one_graph_holds_all_four_operators_and_their_writes():
     def layer(gates, conv, step, chunk):
         g, beta = F.fused_gated_delta_net_gating(*gates)
-        stepped = F.recurrent_gated_delta_rule(**step | {"g": g, "beta": beta})
+        stepped = F.recurrent_gated_delta_rule(**{**step, "g": g, "beta": beta})
         return F.causal_conv1d(**conv), stepped, F.chunk_gated_delta_rule(**chunk)
 
     gates = noise(3), noise(2, 1, 3), noise(2, 1, 3), noise(3)
