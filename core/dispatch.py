@@ -109,17 +109,20 @@ class Dispatcher(ABC):
             plan = self._plans.get(key)
         except (TypeError, RuntimeError):  # an unhashable or unreadable argument, which `normalise` names
             plan = None
+        guardable = plan is recent  # no guard passes arguments that need normalising, or that may overlap
         if plan is None:
             plan, args, addresses = self._resolve_slowly(args)
-        if plan is recent and plan.guards_built < _GUARD_ATTEMPTS:
-            plan.guards_built += 1
-            plan.guard = guard_for(self.parameters, plan, args)
+            guardable = False
         self._recent = plan
         for output, other, low, high in plan.hazards:
             if low < addresses[output] - addresses[other] < high:
+                guardable = False
                 specs = plan.call.values[output], plan.call.values[other]
                 if is_harmful(self.parameters[output], *specs, addresses[output] - addresses[other]):
                     return staged(self.resolve(with_clone(args, output))[0], *specs), args
+        if guardable and plan.guards_built < _GUARD_ATTEMPTS:
+            plan.guards_built += 1
+            plan.guard = guard_for(self.parameters, plan, args)
         return plan, args
 
     def describe(self, args: Arguments) -> tuple[Call, Operation]:
