@@ -107,6 +107,12 @@ def compare(audit: Audit, baseline: Baseline) -> Comparison:
             key = key_of(site, audit)
             left[key] -= 1
             site.is_new = left[key] < 0
+    if all(key.use != "run-time" for key in baseline.sites):
+        # Without a ledger, a baseline can list only where an operator is handed on, and not where it is then called.
+        handed_on = {site.entry for site in audit.sites if site.use in ("class", "reference") and not site.is_new}
+        for site in audit.sites:
+            if site.use == "run-time" and site.entry in handed_on:
+                site.is_new = False
 
     def was_looked_for(key: Key) -> bool:
         path = os.path.normpath(os.path.join(audit.anchor, key.path))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.project import command
+from support.project import HEADER, command
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "baseline-v1.json"
 PYTHON = "from infini import ops\nops.gelu_infinilm(x, 'none', y)\n"
@@ -106,3 +106,13 @@ def test_a_damaged_baseline_never_lets_a_new_site_through(project, baseline):
         assert str(baseline) in result.stderr if result.exit_code == 2 else json.loads(result.stdout)["baseline"]["new"]
         codes.add(result.exit_code)
     assert codes == {1, 2}
+
+
+def test_a_baseline_written_without_a_ledger_accepts_calls_of_an_operator_that_it_lists_as_passed_on(project):
+    calls = "for name in ('relu', 'sigmoid'):\n    getattr(ops, name + '_infinilm')(x, x)\n"
+    project.write("a.py", f"{HEADER}x = torch.ones(2)\ntable = [ops.relu_infinilm]\n{calls}")
+    baseline = project.root / "baseline.json"
+    project.audit("--write-baseline", baseline)
+    project.run("a.py")
+    sites = project.sites("operator", "use", "new", options=("--baseline", baseline))
+    assert sites[1:] == [("relu_infinilm", "run-time", False), ("sigmoid_infinilm", "run-time", True)]
