@@ -54,6 +54,7 @@ def command(
     """List the legacy call sites in Python and C++ sources, and say what blocks each."""
     if finite_cache and target is None:
         fail("--finite-cache changes how calls are replayed; needs --target")
+    gc.set_threshold(50_000)  # syntax trees are many objects, and hold no cycles
     atexit.register(gc.freeze)  # spares the slow last garbage collection
     with bad_input():
         accepted = baselines.load(baseline) if baseline else None

@@ -21,6 +21,8 @@ def _searches(words: Iterable[str]) -> list[tuple[bytes, re.Pattern[bytes]]]:
 
 _IN_PYTHON = _searches(entry.name for entry in LEGACY if entry.kind == "entry-point")
 _IN_CPP = _searches(word for word, entry in WORDS.items() if entry.kind == "entry-point" and word[-1] != "_")
+_SUFFIXES = [(word, re.compile(rb"%s(?<=[a-z]%s)\b" % (word, word))) for word in (b"_infinilm", b"Infinilm")]
+"""As the end of a longer name, which InfiniLM's own `_infinilm` module and `InfinilmModel` are not."""
 _IN_CORE = re.compile(rb"op\s*::|infinicore")
 
 
@@ -46,7 +48,7 @@ class Scan:
 
 def _may_hold_a_site(data: bytes, is_python: bool) -> bool:
     """A site cannot be written without its operator's name, so most files need no parsing."""
-    if b"_infinilm" in data or b"Infinilm" in data or b"\0" in data:
+    if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
         return True
     if is_python and b"infinicore" not in data:
         return False
