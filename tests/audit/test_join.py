@@ -133,7 +133,7 @@ def test_a_run_forced_onto_legacy_blocks_no_site_that_also_ran_canonical(project
 
 
 def test_shadow_verification_shows_at_its_site(project):
-    project.write("a.py", decodes(("", 3)))
+    project.write("a.py", decodes(("dtype=torch.float32", 3)))  # float16 often rounds both paths alike
     with policy(verify=1):
         project.run("a.py")
     [(verified, mismatches, error)] = project.sites("verified", "mismatches", "worst_error")
