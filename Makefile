@@ -22,8 +22,9 @@ lint: .venv/.installed types
 	$(BIN)/ruff format --check .
 	cd build/tree && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
-# The folders install as infinishim.<folder>, so the checkers look at a tree of links laid out that way.
+# The folders install as infinishim.<folder>, so the checkers look at a copy laid out that way.
 types: .venv/.installed
-	mkdir -p build/tree/infinishim && touch build/tree/infinishim/__init__.py
-	for name in $(PACKAGES); do ln -sfn ../../../$$name build/tree/infinishim/$$name; done
+	rm -rf build/tree/infinishim && mkdir -p build/tree/infinishim
+	cp -RLp $(PACKAGES) build/tree/infinishim
+	touch build/tree/infinishim/__init__.py build/tree/infinishim/kernels/__init__.py
 	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p infinishim

@@ -1,1 +1,0 @@
-"""Triton and torch kernels that the canonical and legacy sides share. Internal."""
