@@ -6,6 +6,7 @@ Without a GPU it measures the router alone.
 """
 
 import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -97,9 +98,10 @@ def whole_calls() -> None:
 def main() -> None:
     warnings.simplefilter("ignore", DeprecationWarning)
     with tempfile.TemporaryDirectory() as folder, LEDGER.recording(folder), torch.inference_mode():
-        router_share()
         if DEVICE == "cuda":
+            os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "triton")  # so that first calls compile
             whole_calls()
+        router_share()
 
 
 if __name__ == "__main__":

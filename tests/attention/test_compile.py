@@ -72,6 +72,17 @@ def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, dynamic, f
             assert seen.pop() == [cache.data_ptr() for cache in pool[1]]
 
 
+@pytest.mark.gpu
+def test_graph_recorded_by_the_compiler_replays_on_new_queries():
+    batch, inputs = step_inputs([700, 9, 30])
+    for cache in inputs[4:6]:
+        torch._dynamo.mark_static_address(cache)
+    compiled = torch.compile(decode_step, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        batch.q.normal_()
+        assert_matches(compiled(*inputs), batch.expected() + 1)
+
+
 def test_compiled_site_warns_and_is_counted_at_its_line(ledger, fresh_router):
     batch, inputs = step_inputs([9, 30], index_dtype=torch.int64)
     compiled = torch.compile(decode_step, fullgraph=True, backend="aot_eager")
