@@ -10,6 +10,7 @@ from .call import Call
 from .decision import Decision
 from .detect import is_capturing
 from .errors import NoProviderError
+from .frames import callers_frame
 from .inference import writing_anywhere
 from .operation import Operation
 from .overlap import overlaps
@@ -57,21 +58,13 @@ def with_clone(args: Arguments, position: int) -> Arguments:
     return (*args[:position], args[position].clone(), *args[position + 1 :])
 
 
-def _callers_level() -> int:
-    """The `stacklevel` that makes a warning from the function that asks blame the library's caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(("infinishim.", "wrapt.")):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
 def staged(plan: Plan, output: TensorSpec, other: TensorSpec) -> Plan:
     """`plan` on a clone of `output`, followed by a copy into the caller's tensor."""
     warnings.warn(
         f"{plan.call.operator}: {output.name} overlaps {other.name}, so the result goes through a "
         f"temporary; pass a separate {output.name} to avoid the copy",
         RuntimeWarning,
-        stacklevel=_callers_level(),
+        stacklevel=1 + callers_frame(sys._getframe())[1],
     )
 
     def run(args: Arguments) -> None:

@@ -14,6 +14,7 @@ from ..core.decision import Decision, Refusals
 from ..core.dispatch import Choice, Contract, Dispatcher
 from ..core.errors import InvalidCallError, ProviderRefusedError
 from ..core.expect import either
+from ..core.frames import callers_frame
 from ..core.operation import Operation
 from ..core.plan import Plan
 from ..core.policy import Policy
@@ -23,7 +24,7 @@ from ..legacy.operator import legacy_choice
 from .catalogue import CATALOGUE
 from .ledger import LEDGER, Tally
 from .shadow import run_shadowed
-from .sites import Site, callers_frame, site_named, site_of, warn_at
+from .sites import Site, site_named, site_of, warn_at
 from .streams import on_stream
 
 ToCanonical = Callable[..., Operation | Sequence[Reason]]
@@ -171,7 +172,7 @@ class Route(Dispatcher):
         self.strike(plan.call, plan.decision, error)
 
     def _tally_at_frame(self, plan: Plan, frame: FrameType) -> Tally:
-        frame = callers_frame(frame)
+        frame, _ = callers_frame(frame)
         key = (id(frame.f_code), frame.f_lasti)
         known = plan.sites.get(key)
         return known[0] if known else self._enrol(plan, site_of(frame), key, frame.f_code)

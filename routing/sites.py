@@ -10,8 +10,6 @@ from ..core.decision import Decision
 from ..core.errors import InfiniLMDeprecationWarning, LegacyFallbackWarning
 from .catalogue import Entry
 
-_OWN_MODULES = ("infinishim.compat", "infinishim.routing", "infinishim.core", "wrapt.")
-
 _warned: dict[Hashable, object] = {}
 
 
@@ -19,13 +17,6 @@ class Site(NamedTuple):
     path: str
     line: int
     module: str | None = None
-
-
-def callers_frame(frame: FrameType) -> FrameType:
-    """`frame`, or the nearest frame above it that is not the shim's own."""
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_OWN_MODULES):
-        frame = frame.f_back
-    return frame
 
 
 def site_of(frame: FrameType) -> Site:
