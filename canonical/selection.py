@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from ..core.call import Call
 from ..core.decision import Decision, Refusals, refusal_lines
 from ..core.dispatch import Choice, Dispatcher, report_once
@@ -43,15 +41,15 @@ def select(operation: Operation, platform: Platform, policy: Policy, struck: Ref
         implementation = provider and provider.implementation_of(operation)
         if provider and not implementation:
             continue
-        reasons = _objections(name, implementation, operation, platform, policy) if implementation else ()
+        reasons, costs = _ask(name, implementation, operation, platform, policy) if implementation else ((), ())
         # Importing a package can take seconds, so it is left alone while the rules refuse anyway.
         if (named or not reasons) and (problem := registry.status(name).problem):
             reasons += (Reason("unavailable", problem, f"install {name}; `infinishim info` has the details"),)
         if reasons or not implementation:
             refusals[name] = reasons
             continue
-        choice = _accept(name, implementation, operation, platform, refusals)
-        if named or not choice.decision.costs:
+        choice = _accept(Decision("canonical", name, dict(refusals), costs), implementation, operation, platform)
+        if named or not costs:
             return Selection(choice, refusals)
         costly = costly or choice
     return Selection(costly, refusals)
@@ -73,49 +71,39 @@ def _select_for_target(operation: Operation, target: Provider, policy: Policy) -
     refusals: dict[str, tuple[Reason, ...]] = {}
     for provider in candidates:
         if implementation := provider.implementation_of(operation):
-            if not (reasons := _objections(provider.name, implementation, operation, target.platform, policy)):
-                return Selection(_accept(provider.name, implementation, operation, target.platform, refusals), refusals)
+            reasons, costs = _ask(provider.name, implementation, operation, target.platform, policy)
+            if not reasons:
+                decision = Decision("canonical", provider.name, dict(refusals), costs)
+                return Selection(_accept(decision, implementation, operation, target.platform), refusals)
             refusals[provider.name] = reasons
     return Selection(None, refusals)
 
 
-def _objections(
+def _ask(
     name: str, implementation: Implementation, operation: Operation, platform: Platform, policy: Policy
-) -> tuple[Reason, ...]:
+) -> tuple[tuple[Reason, ...], tuple[Reason, ...]]:
+    """A provider's objections or, if it has none, its costs. A rule that raises is an objection."""
     try:
         reasons = apply_rules(implementation.rules, operation, platform)
+        if policy.finite_cache:
+            reasons = tuple(reason for reason in reasons if reason.code != "nan-leak")
+        return reasons, () if reasons else apply_rules(implementation.costs, operation, platform)
     except Exception as error:
         problem = f"a rule raised {type(error).__name__}: {error}"
         report_once(name, problem)
-        return (Reason("unavailable", problem, f"report this to the authors of {name}"),)
-    return tuple(reason for reason in reasons if reason.code != "nan-leak") if policy.finite_cache else reasons
+        return (Reason("unavailable", problem, f"report this to the authors of {name}"),), ()
 
 
-def _accept(
-    name: str, implementation: Implementation, operation: Operation, platform: Platform, refusals: Refusals
-) -> Choice:
+def _accept(decision: Decision, implementation: Implementation, operation: Operation, platform: Platform) -> Choice:
     def prepare() -> Runner:
         try:
             return implementation.prepare(operation, platform)
-        except (
-            torch.OutOfMemoryError,
-            MemoryError,
-            RuntimeError,
-        ):  # a refusal already, or the device's error
+        except (RuntimeError, MemoryError):  # a refusal already, the device's error, or out of memory
             raise
         except Exception as error:
             raise ProviderRefusedError(f"preparing a call raised {type(error).__name__}: {error}") from error
 
-    try:
-        costs = apply_rules(implementation.costs, operation, platform)
-    except Exception as error:
-        refusal = ProviderRefusedError(f"a cost rule raised {type(error).__name__}: {error}")
-
-        def refuse() -> Runner:
-            raise refusal
-
-        return Choice(Decision("canonical", name, dict(refusals)), refuse)
-    return Choice(Decision("canonical", name, dict(refusals), costs), prepare)
+    return Choice(decision, prepare)
 
 
 def no_provider(call: Call, refusals: Refusals, has_legacy: bool) -> NoProviderError:
