@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := audit cache canonical cli compat core kernels legacy routing
 
-.PHONY: demo test lint types
+.PHONY: demo test lint
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -17,14 +16,8 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(BIN)/pytest -n auto --maxprocesses 8
 
-lint: .venv/.installed types
+lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd build/tree && ../../$(BIN)/lint-imports --no-cache --config ../../pyproject.toml
-
-# The folders install as infinishim.<folder>, so the checkers look at a copy laid out that way.
-types: .venv/.installed
-	rm -rf build/tree/infinishim && mkdir -p build/tree/infinishim
-	cp -RLp $(PACKAGES) build/tree/infinishim
-	touch build/tree/infinishim/__init__.py build/tree/infinishim/kernels/__init__.py
-	cd build/tree && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p infinishim
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from infinishim.compat.infini import ops
-from infinishim.routing.ledger import LEDGER
+from infinishim.routing.ledger.counting import LEDGER
 
 TOKEN_COUNTS, TABLE_WIDTHS, LAYERS, REPORTS = 2000, 50, 10, 5
 

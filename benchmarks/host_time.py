@@ -22,7 +22,7 @@ from infinishim.cli.measuring.workloads import Workload
 from infinishim.compat.infini import ops
 from infinishim.core.operation import do_nothing
 from infinishim.routing import policy
-from infinishim.routing.ledger import LEDGER
+from infinishim.routing.ledger.counting import LEDGER
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROW = Workload("decode-4x1k", "decode", 32, 8, 128, (1,) * 4, (1024,) * 4)
@@ -63,7 +63,7 @@ def router_share() -> None:
     """The whole stand-in with its kernel taken out, beside the least that any router must read."""
     scene = Scene(replace(ROW, heads=8), DEVICE)
     args = scene.arguments(scene.tables[0])
-    scene.route.resolve(args)[0].run = do_nothing
+    scene.route.dispatcher.resolve(args)[0].run = do_nothing
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
 
     def metadata() -> object:

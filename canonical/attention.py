@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.arguments import empty_output
-from .contracts import attention
-from .selection import CanonicalOperator
+from infinishim.canonical.contracts import attention
+from infinishim.canonical.selection import choose_provider
+from infinishim.dispatch.arguments import empty_output
+from infinishim.dispatch.dispatcher import Dispatcher
+from infinishim.dispatch.operator import Contract, Operator
 
-_KVCACHE = CanonicalOperator("canonical.flash_attn_with_kvcache", attention.flash_attn_with_kvcache, forward_only=True)
-_VARLEN = CanonicalOperator("canonical.flash_attn_varlen_func", attention.flash_attn_varlen_func, forward_only=True)
+
+def _dispatcher(contract: Contract) -> Dispatcher:
+    operator = Operator(f"canonical.{contract.__name__}", contract, forward_only=True, extended=True)
+    return Dispatcher(operator, choose_provider)
+
+
+_KVCACHE = _dispatcher(attention.flash_attn_with_kvcache)
+_VARLEN = _dispatcher(attention.flash_attn_varlen_func)
 
 
 def split_seqlens(cache_seqlens: Any) -> tuple[Any, Any]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from ..core.errors import InvalidCallError
-from ..core.platform import CPU, Platform
-from ..core.reasons import Reason
-from ..core.specs import TensorSpec
-from ..kernels.attention import Attention
-from ..kernels.cache_write import CacheWrite
+from infinishim.core.errors import InvalidCallError
+from infinishim.core.platform import CPU, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.specs import TensorSpec
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.cache_write import CacheWrite
 
 MAX_HEAD_DIM = 256
 

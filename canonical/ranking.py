@@ -2,12 +2,12 @@
 
 import math
 
-from ..core.operation import Operation
-from ..core.platform import Platform
-from ..core.policy import Policy
-from ..core.tuning import architecture
-from ..kernels.attention import Attention
-from .providers import registry
+from infinishim.canonical.providers import registry
+from infinishim.core.operation import Operation
+from infinishim.core.platform import Platform
+from infinishim.core.policy import Policy
+from infinishim.core.tuning import architecture
+from infinishim.kernels.attention import Attention
 
 LAST_RESORT = "sdpa"
 

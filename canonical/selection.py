@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.call import Call
-from ..core.decision import Decision, Refusals, refusal_lines
-from ..core.dispatch import Choice, Dispatcher, report_once
-from ..core.errors import NoProviderError, ProviderRefusedError
-from ..core.operation import Operation
-from ..core.platform import Platform
-from ..core.policy import Policy
-from ..core.reasons import Reason
-from ..core.views import Runner
-from .providers import registry
-from .providers.provider import Implementation, Provider, apply_rules
-from .ranking import default_order
-from .targets import target_named
+from infinishim.canonical.providers import registry
+from infinishim.canonical.providers.provider import Implementation, Provider, apply_rules
+from infinishim.canonical.ranking import default_order
+from infinishim.canonical.targets import target_named
+from infinishim.core.call import Call
+from infinishim.core.decision import Decision, Refusals, refusal_lines
+from infinishim.core.errors import NoProviderError, ProviderRefusedError
+from infinishim.core.operation import Operation
+from infinishim.core.platform import Platform
+from infinishim.core.policy import Policy
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.dispatch.dispatcher import Choice, report_once
 
 
 class Selection(NamedTuple):
@@ -84,7 +84,7 @@ def _ask(
 ) -> tuple[tuple[Reason, ...], tuple[Reason, ...]]:
     """A provider's objections or, if it has none, its costs. A rule that raises is an objection."""
     try:
-        reasons = apply_rules(implementation.rules, operation, platform)
+        reasons = implementation.objections(operation, platform)
         if policy.finite_cache:
             reasons = tuple(reason for reason in reasons if reason.code != "nan-leak")
         return reasons, () if reasons else apply_rules(implementation.costs, operation, platform)
@@ -118,11 +118,9 @@ def no_provider(call: Call, refusals: Refusals, has_legacy: bool) -> NoProviderE
     return NoProviderError("\n".join(lines))
 
 
-class CanonicalOperator(Dispatcher):
-    """An operator of `infinishim.canonical`, which has no legacy implementation to fall back to."""
-
-    def choose(self, call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
-        choice, refusals = select(operation, call.platform, policy, struck)
-        if choice is None:
-            raise no_provider(call, refusals, has_legacy=False)
-        return choice
+def choose_provider(call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
+    """For an operator of `infinishim.canonical`, which has no legacy implementation to fall back to."""
+    choice, refusals = select(operation, call.platform, policy, struck)
+    if choice is None:
+        raise no_provider(call, refusals, has_legacy=False)
+    return choice

@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
-from ..core.operation import Operation
-from ..core.platform import H100, Platform
-from ..core.reasons import Reason
-from ..kernels.attention import Attention
-from ..kernels.cache_write import CacheWrite
-from .limits import attention_limits, cache_write_limits
-from .providers import registry
-from .providers.provider import Implementation, Provider
-from .providers.rules import aligned, block_size_multiple, half_precision, head_dim_multiple, unsupported
+from infinishim.canonical.limits import attention_limits, cache_write_limits
+from infinishim.canonical.providers import fa2, registry
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.canonical.providers.rules import (
+    aligned,
+    block_size_multiple,
+    half_precision,
+    head_dim_multiple,
+)
+from infinishim.core.operation import Operation
+from infinishim.core.options import unsupported
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.cache_write import CacheWrite
 
 _multiple_of_8 = head_dim_multiple(8)
 
@@ -49,6 +55,7 @@ _INFINIOPS = Provider(
             _never_runs,
             (half_precision, block_size_multiple(256), attention_limits, aligned, _attention),
             (_costs,),
+            fa2.OPTIONS,
         ),
         CacheWrite: Implementation(_never_runs, (cache_write_limits,)),
         Operation: Implementation(_never_runs),

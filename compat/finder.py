@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from . import aliases, wrapping
+from infinishim.compat import aliases, wrapping
 
 
 class Finder:

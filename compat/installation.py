@@ -2,8 +2,8 @@
 
 import sys
 
-from . import aliases, children, wrapping
-from .finder import Finder
+from infinishim.compat import aliases, children, wrapping
+from infinishim.compat.finder import Finder
 
 _FINDER = Finder()
 

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from . import aliases
+from infinishim.compat import aliases
 
 PACKAGES = ("infini.ops", "infinicore")
 
@@ -39,7 +39,7 @@ def stop() -> None:
     global _started
     _started = False
     if _wrapped:
-        from .upstream.wrappers import restore
+        from infinishim.compat.upstream.wrappers import restore
 
         restore()
         _wrapped.clear()
@@ -48,7 +48,7 @@ def stop() -> None:
 def _wrap(package: str) -> None:
     module = sys.modules.get(package)
     if module is not None and not aliases.is_stand_in(module):
-        from .upstream.wrappers import wrap
+        from infinishim.compat.upstream.wrappers import wrap
 
         _wrapped.add(package)
         wrap(package)

@@ -1,10 +1,14 @@
 """The `*_infinilm` implementations that the router falls back to. Calling them skips routing and warnings."""
 
-from .attention import paged_attention_infinilm, paged_attention_prefill_infinilm, paged_caching_infinilm
-from .kv_caching import kv_caching_infinilm
-from .rotary import rotary_embedding_infinilm
-from .sampling import random_sample_infinilm, top_k_top_p_sample_infinilm, topksoftmax_infinilm
-from .simple import (
+from infinishim.legacy.attention import (
+    kv_caching_infinilm,
+    paged_attention_infinilm,
+    paged_attention_prefill_infinilm,
+    paged_caching_infinilm,
+)
+from infinishim.legacy.rotary import rotary_embedding_infinilm
+from infinishim.legacy.sampling import random_sample_infinilm, top_k_top_p_sample_infinilm, topksoftmax_infinilm
+from infinishim.legacy.simple import (
     causal_softmax_infinilm,
     conv_infinilm,
     gelu_infinilm,

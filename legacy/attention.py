@@ -1,17 +1,17 @@
-"""Legacy paged attention and its cache write.
+"""Legacy paged attention and the cache writes.
 
-Caches are (blocks, kv_heads, block_size, size). Indices are int32, int64 or uint32, and are read as they are.
+Paged caches are (blocks, kv_heads, block_size, size). Indices are int32, int64 or uint32, and are read as they are.
 """
 
 from torch import Tensor
 
-from ..core.arguments import REQUIRED
-from .contracts import attention
-from .operator import LegacyOperator
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.legacy.contracts import attention
+from infinishim.legacy.operator import legacy_dispatcher
 
-_DECODE = LegacyOperator(attention.paged_attention)
-_PREFILL = LegacyOperator(attention.paged_attention_prefill)
-_CACHING = LegacyOperator(attention.paged_caching)
+_DECODE = legacy_dispatcher(attention.paged_attention)
+_PREFILL = legacy_dispatcher(attention.paged_attention_prefill)
+_CACHING = legacy_dispatcher(attention.paged_caching)
 
 
 def paged_attention_infinilm(
@@ -46,3 +46,11 @@ def paged_attention_prefill_infinilm(
 def paged_caching_infinilm(k: Tensor, v: Tensor, slot_mapping: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
     """Copy row t of k and v, (tokens, kv_heads, size), to slot `slot_mapping[t]`, unless that is negative."""
     _CACHING.call((k, v, slot_mapping, k_cache, v_cache))
+
+
+_KV_CACHING = legacy_dispatcher(attention.kv_caching)
+
+
+def kv_caching_infinilm(k: Tensor, v: Tensor, past_kv_lengths: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    """Copy k and v, (batch, kv_heads, tokens, size), into dense caches from `past_kv_lengths` onwards."""
+    _KV_CACHING.call((k, v, past_kv_lengths, k_cache, v_cache))

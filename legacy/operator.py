@@ -1,12 +1,13 @@
 """Run an operation on the legacy implementation: Triton on a GPU, torch elsewhere."""
 
-from ..core.call import Call
-from ..core.decision import Decision, Refusals
-from ..core.dispatch import Choice, Contract, Dispatcher
-from ..core.inference import writing_anywhere
-from ..core.operation import Operation, TritonOperation
-from ..core.platform import Platform
-from ..core.policy import Policy
+from infinishim.core.call import Call
+from infinishim.core.decision import Decision, Refusals
+from infinishim.core.operation import Operation, TritonOperation
+from infinishim.core.platform import Platform
+from infinishim.core.policy import Policy
+from infinishim.dispatch.dispatcher import Choice, Dispatcher
+from infinishim.dispatch.modes import writing_anywhere
+from infinishim.dispatch.operator import Contract, Operator
 
 
 def legacy_choice(operation: Operation, platform: Platform, refusals: Refusals) -> Choice:
@@ -19,11 +20,10 @@ def legacy_choice(operation: Operation, platform: Platform, refusals: Refusals) 
     )
 
 
-class LegacyOperator(Dispatcher):
-    """An operator of `infinishim.legacy`, which never routes. It is named after its contract."""
+def _choose(call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
+    return legacy_choice(operation, call.platform, {})
 
-    def __init__(self, contract: Contract) -> None:
-        super().__init__(f"legacy.{contract.__name__}_infinilm", contract)
 
-    def choose(self, call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
-        return legacy_choice(operation, call.platform, {})
+def legacy_dispatcher(contract: Contract) -> Dispatcher:
+    """For an operator of `infinishim.legacy`, which never routes. It is named after its contract."""
+    return Dispatcher(Operator(f"legacy.{contract.__name__}_infinilm", contract), _choose)

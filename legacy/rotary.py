@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from .contracts import rotary
-from .operator import LegacyOperator
+from infinishim.legacy.contracts import rotary
+from infinishim.legacy.operator import legacy_dispatcher
 
-_ROTARY_EMBEDDING = LegacyOperator(rotary.rotary_embedding)
+_ROTARY_EMBEDDING = legacy_dispatcher(rotary.rotary_embedding)
 
 
 def rotary_embedding_infinilm(

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from ..core.arguments import REQUIRED
-from ..kernels.sampling import traceable_seed
-from .contracts import sampling
-from .operator import LegacyOperator
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.kernels.sampling import traceable_seed
+from infinishim.legacy.contracts import sampling
+from infinishim.legacy.operator import legacy_dispatcher
 
-_RANDOM_SAMPLE = LegacyOperator(sampling.random_sample)
-_TOP_K_TOP_P_SAMPLE = LegacyOperator(sampling.top_k_top_p_sample)
-_TOPKSOFTMAX = LegacyOperator(sampling.topksoftmax)
+_RANDOM_SAMPLE = legacy_dispatcher(sampling.random_sample)
+_TOP_K_TOP_P_SAMPLE = legacy_dispatcher(sampling.top_k_top_p_sample)
+_TOPKSOFTMAX = legacy_dispatcher(sampling.topksoftmax)
 
 
 def random_sample_infinilm(

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.arguments import REQUIRED
-from .contracts import simple
-from .operator import LegacyOperator
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.legacy.contracts import simple
+from infinishim.legacy.operator import legacy_dispatcher
 
-_GELU = LegacyOperator(simple.gelu)
-_GELUTANH = LegacyOperator(simple.gelutanh)
-_RELU = LegacyOperator(simple.relu)
-_SIGMOID = LegacyOperator(simple.sigmoid)
-_SILU_AND_MUL = LegacyOperator(simple.silu_and_mul)
-_SOFTMAX = LegacyOperator(simple.softmax)
-_SCALED_SOFTMAX = LegacyOperator(simple.scaled_softmax)
-_CAUSAL_SOFTMAX = LegacyOperator(simple.causal_softmax)
-_REARRANGE = LegacyOperator(simple.rearrange)
-_ZEROS = LegacyOperator(simple.zeros)
-_CONV = LegacyOperator(simple.conv)
+_GELU = legacy_dispatcher(simple.gelu)
+_GELUTANH = legacy_dispatcher(simple.gelutanh)
+_RELU = legacy_dispatcher(simple.relu)
+_SIGMOID = legacy_dispatcher(simple.sigmoid)
+_SILU_AND_MUL = legacy_dispatcher(simple.silu_and_mul)
+_SOFTMAX = legacy_dispatcher(simple.softmax)
+_SCALED_SOFTMAX = legacy_dispatcher(simple.scaled_softmax)
+_CAUSAL_SOFTMAX = legacy_dispatcher(simple.causal_softmax)
+_REARRANGE = legacy_dispatcher(simple.rearrange)
+_ZEROS = legacy_dispatcher(simple.zeros)
+_CONV = legacy_dispatcher(simple.conv)
 
 
 def gelu_infinilm(input: Tensor, approximate: str, out: Tensor) -> None:

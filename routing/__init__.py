@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ..core.decision import Decision
-from ..core.errors import (
+from infinishim.core.decision import Decision
+from infinishim.core.errors import (
     InfiniLMDeprecationWarning,
     InvalidCallError,
     LegacyFallbackWarning,
@@ -12,11 +12,11 @@ from ..core.errors import (
     VerificationError,
     VerificationWarning,
 )
-from ..core.reasons import Reason
+from infinishim.core.reasons import Reason
 
 if TYPE_CHECKING:
-    from .explaining import explain
-    from .settings import configure, policy
+    from infinishim.routing.explaining import explain
+    from infinishim.routing.settings import configure, policy
 
 __all__ = [
     "Decision",

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..canonical.targets import target_named
-from ..core import policy
-from ..core.call import Call, LiveValue
-from ..core.decision import Decision
-from ..core.dispatch import Explained
-from ..core.errors import InvalidCallError
-from ..core.operation import Operation
-from ..core.signature import Parameter
-from ..core.specs import TensorSpec
-from .operators import route_named
+from infinishim.canonical.targets import target_named
+from infinishim.core import policy
+from infinishim.core.call import Call, LiveValue
+from infinishim.core.decision import Decision
+from infinishim.core.errors import InvalidCallError
+from infinishim.core.operation import Operation
+from infinishim.core.signature import Parameter
+from infinishim.core.specs import TensorSpec
+from infinishim.dispatch.dispatcher import dry_run
+from infinishim.routing.operators import route_named
 
 _DESCRIBED_AS: dict[str, type | tuple[type, ...]] = {
     "tensor": TensorSpec, "int": int, "float": (float, int), "bool": bool, "str": str, "ints": tuple, "dtype": str,
@@ -35,12 +35,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
         raise TypeError(f"fn is {fn!r}; needs an operator of infinishim.compat or infinishim.canonical")
     if target is not None:
         target_named(target)
-    try:
-        with policy.scoped(explaining=True, target=target):
-            operator(*args, **kwargs)
-    except Explained as explained:
-        return explained.decision
-    raise TypeError(f"fn is {fn!r}, which routes nothing; needs an operator")
+    with dry_run(target=target) as decisions:
+        operator(*args, **kwargs)
+    if not decisions:
+        raise TypeError(f"fn is {fn!r}, which routes nothing; needs an operator")
+    return decisions[0]
 
 
 def _fits(parameter: Parameter, value: Any) -> bool:
@@ -52,13 +51,13 @@ def _fits(parameter: Parameter, value: Any) -> bool:
 def operation_of(call: Call) -> Operation:
     """What a recorded call asked for. Raises `ValueError` for a call that this release rejects."""
     route = route_named(call.operator)
-    names = tuple(parameter.name for parameter in route.parameters)
-    if call.names != names or not all(map(_fits, route.parameters, call.values)):
+    names = tuple(parameter.name for parameter in route.operator.parameters)
+    if call.names != names or not all(map(_fits, route.operator.parameters, call.values)):
         raise InvalidCallError(f"the recorded arguments of {call.operator} do not fit its signature {names}")
-    return route.contract(*call.values)
+    return route.operator.contract(*call.values)
 
 
 def replay(call: Call, target: str, *, finite_cache: bool = False) -> Decision:
     """The decision for a recorded call on `target`. Raises as `operation_of` does."""
     settings = policy.Policy().but(target=target, finite_cache=finite_cache)
-    return route_named(call.operator).choose(call, operation_of(call), settings, {}).decision
+    return route_named(call.operator).chooser.choose(call, operation_of(call), settings, {}).decision

@@ -4,23 +4,23 @@ import os
 
 import torch
 
-from ..core.arguments import normalise
-from ..core.detect import default_device
-from ..core.errors import ProviderRefusedError
-from ..core.plan import Plan
-from . import reproducers
-from .comparison import Verdict, compare
-from .miniature import duplicate
-from .operators import route_named
-from .settings import policy
-from .shadow import independent_path
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.dispatch.arguments import normalise
+from infinishim.dispatch.detect import default_device
+from infinishim.dispatch.plan import Plan
+from infinishim.routing.operators import route_named
+from infinishim.routing.settings import policy
+from infinishim.routing.verification import reproducers
+from infinishim.routing.verification.compact_copy import duplicate
+from infinishim.routing.verification.comparison import Verdict, compare
+from infinishim.routing.verification.shadow import independent_path
 
 
 def rerun(path: str | os.PathLike[str], provider: str | None, device: str | None) -> tuple[Plan, Verdict]:
     """Compare the saved call on its provider, or on `provider`, with an independent implementation."""
     saved = reproducers.load(path)
     route = route_named(saved.operator)
-    names = [parameter.name for parameter in route.parameters]
+    names = [parameter.name for parameter in route.operator.parameters]
     if list(saved.arguments) != names:
         raise ValueError(f"{path} has the arguments {list(saved.arguments)}; {saved.operator} needs {names}")
     if device is None:
@@ -29,18 +29,18 @@ def rerun(path: str | os.PathLike[str], provider: str | None, device: str | None
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"device is {device!r} ({error}); needs one that torch can use here") from None
-    args = duplicate(normalise(route.parameters, list(saved.arguments.values())), device)
+    args = duplicate(normalise(route.operator.parameters, list(saved.arguments.values())), device)
     expected = duplicate(args)
     name = provider or saved.provider or "legacy"
     on_legacy = name == "legacy"
     with policy(providers=[] if on_legacy else [name], fallback=on_legacy, finite_cache=saved.finite_cache):
-        plan, ready = route.resolve(args)
+        plan, ready = route.dispatcher.resolve(args)
     try:
         plan.run(ready)
     except ProviderRefusedError as error:
         raise ValueError(f"{name} refuses this call ({error}); needs another provider") from None
-    independent = independent_path(route, route.upstream, plan.decision, expected)
+    independent = independent_path(route.operator, route.chooser.upstream, plan.decision, expected)
     if independent is None:
         raise ValueError(f"{saved.operator} has no other implementation here; needs another provider or device")
     independent(expected)
-    return plan, compare(route.parameters, plan.call, args.__getitem__, expected)
+    return plan, compare(route.operator.parameters, plan.call, args.__getitem__, expected)

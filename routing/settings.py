@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..canonical.providers import registry
-from ..core.policy import parse, process_policy, scoped, set_for_process
+from infinishim.canonical.providers import registry
+from infinishim.core.policy import parse, process_policy, scoped, set_for_process
 
 
 def _changes(settings: dict[str, Any]) -> dict[str, Any]:

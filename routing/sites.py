@@ -6,34 +6,34 @@ from collections.abc import Hashable
 from types import FrameType
 from typing import NamedTuple
 
-from ..core.decision import Decision
-from ..core.errors import InfiniLMDeprecationWarning, LegacyFallbackWarning
-from .catalogue import Entry
+from infinishim.core.decision import Decision
+from infinishim.core.errors import InfiniLMDeprecationWarning, LegacyFallbackWarning
+from infinishim.routing.catalogue import Entry
 
 _warned: dict[Hashable, object] = {}
 
 
-class Site(NamedTuple):
+class Caller(NamedTuple):
     path: str
     line: int
     module: str | None = None
 
 
-def site_of(frame: FrameType) -> Site:
-    return Site(_absolute(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_globals.get("__name__"))
+def caller_of(frame: FrameType) -> Caller:
+    return Caller(_absolute(frame.f_code.co_filename), frame.f_lineno or 0, frame.f_globals.get("__name__"))
 
 
-def site_named(name: str) -> Site:
+def caller_named(name: str) -> Caller:
     """The site that a compiled graph knows as "path:line"."""
     path, _, line = name.rpartition(":")
-    return Site(_absolute(path), int(line))
+    return Caller(_absolute(path), int(line))
 
 
 def _absolute(path: str) -> str:
     return path if path.startswith("<") else os.path.abspath(path)
 
 
-def warn_at(site: Site, entry: Entry, decision: Decision) -> None:
+def warn_at(site: Caller, entry: Entry, decision: Decision) -> None:
     """Give the warnings that this site has not had yet."""
     if entry.kind == "deprecated":
         advice = f"use {entry.replacement}" if entry.replacement else "it has no canonical replacement yet"
@@ -47,7 +47,7 @@ def warn_at(site: Site, entry: Entry, decision: Decision) -> None:
         _once(site, (entry.qualified, codes), LegacyFallbackWarning, message)
 
 
-def _once(site: Site, about: Hashable, category: type[Warning], message: str) -> None:
+def _once(site: Caller, about: Hashable, category: type[Warning], message: str) -> None:
     key, claim = (site.path, site.line, about), object()
     if _warned.setdefault(key, claim) is claim:  # atomic, so that one of several threads warns
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core.errors import InvalidCallError
+from infinishim.core.errors import InvalidCallError
 
 _UNCHANGED = contextlib.nullcontext()
 

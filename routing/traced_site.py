@@ -6,8 +6,9 @@ import traceback
 import torch
 from torch._guards import TracingContext
 
-_FOLDERS = (os.path.realpath(os.path.join(os.path.dirname(__file__), "..", name)) for name in ("compat", "routing"))
-_NOT_THE_CALLER = tuple(folder + os.sep for folder in (*_FOLDERS, os.path.realpath(os.path.dirname(torch.__file__))))
+_ROUTING = os.path.dirname(os.path.realpath(__file__))
+_FOLDERS = (_ROUTING, os.path.join(_ROUTING, "..", "compat"), os.path.dirname(torch.__file__))
+_NOT_THE_CALLER = tuple(os.path.realpath(folder) + os.sep for folder in _FOLDERS)
 
 
 @torch.compiler.assume_constant_result

@@ -45,7 +45,7 @@ def fresh_router():
 @pytest.fixture
 def ledger(tmp_path):
     """Counts from zero into a folder. Calling it returns the records so far."""
-    from infinishim.routing.ledger import LEDGER
+    from infinishim.routing.ledger.counting import LEDGER
 
     with LEDGER.recording(tmp_path / "ledger"):
         yield LEDGER.records

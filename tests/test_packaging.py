@@ -1,5 +1,6 @@
 """The built wheel works from outside the checkout."""
 
+import graphlib
 import os
 import shutil
 import subprocess
@@ -7,8 +8,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import grimp
+import pytest
+
 ROOT = Path(__file__).parents[1]
-FOLDERS = ["audit", "cache", "canonical", "cli", "compat", "core", "kernels", "legacy", "routing"]
+AT_THE_TOP = ["canonical", "compat", "legacy", "routing"]
 
 PROGRAM = """
 import infini.ops, torch
@@ -17,11 +21,19 @@ print(infini.ops.__file__)
 """
 
 
-def test_wheel_holds_every_file_under_one_namespace_and_runs_a_program(tmp_path):
+@pytest.mark.parametrize("links", [True, False], ids=["links", "a clone without links"])
+def test_wheel_holds_every_file_under_one_package_and_runs_a_program(tmp_path, links):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    expected = {f"infinishim/{path.relative_to(source)}" for path in source.rglob("*") if path.is_file()}
+    expected = set()
+    for folder in ["src/infinishim", *AT_THE_TOP]:
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        for parent, _, names in os.walk(source / folder):
+            inside = Path(parent).relative_to(source).as_posix().removeprefix("src/infinishim").strip("/")
+            expected.update(Path("infinishim", inside, name).as_posix() for name in names if name not in AT_THE_TOP)
+    for folder in [] if links else AT_THE_TOP:
+        link = source / "src" / "infinishim" / folder
+        link.unlink()
+        link.write_text(f"../../{folder}")  # what git checks out in its place
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "--no-index", source]
@@ -37,3 +49,10 @@ def test_wheel_holds_every_file_under_one_namespace_and_runs_a_program(tmp_path)
     )  # fmt: skip
     assert done.stdout.startswith(str(site))
     assert "app.py:3" in done.stderr
+
+
+def test_no_module_imports_itself_through_others():
+    """import-linter's contract compares siblings, and does not see a package and its own module."""
+    graph = grimp.build_graph("infinishim", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "infinishim.routing.route" in graphlib.TopologicalSorter(imports).static_order()

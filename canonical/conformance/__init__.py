@@ -1,7 +1,7 @@
 """The suite behind `infinishim info --check`: hold a provider to the reference and to what it declares."""
 
-from .availability import obstacles
-from .cases import CASES
-from .checking import Result, check
+from infinishim.canonical.conformance.availability import obstacles
+from infinishim.canonical.conformance.cases import CASES
+from infinishim.canonical.conformance.checking import Result, check
 
 __all__ = ["CASES", "Result", "check", "obstacles"]

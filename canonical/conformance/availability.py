@@ -1,9 +1,9 @@
 """Whether a provider can run on a device at all."""
 
-from ...core import detect
-from ..providers import registry
-from ..providers.provider import apply_rules
-from .inputs import AttentionCase, CacheWriteCase
+from infinishim.canonical.conformance.inputs import AttentionCase, CacheWriteCase
+from infinishim.canonical.providers import registry
+from infinishim.canonical.providers.provider import apply_rules
+from infinishim.dispatch import detect
 
 
 def obstacles(name: str, device: str) -> list[str]:

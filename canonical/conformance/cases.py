@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from .inputs import AttentionCase, CacheWriteCase, Case
+from infinishim.canonical.conformance.inputs import AttentionCase, CacheWriteCase, Case
 
 _decode = AttentionCase
 _prefill = partial(AttentionCase, queries=(130, 2, 40), keys=(130, 5, 300))

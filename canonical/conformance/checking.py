@@ -8,17 +8,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import detect, policy
-from ...core.dispatch import Choice
-from ...core.errors import ProviderRefusedError
-from ...core.platform import CPU, Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
-from ..providers import Provider
-from ..selection import select
-from .inputs import Case, Inputs
-from .placing import Placed
-from .watching import POOL_COPY, watch
+from infinishim.canonical.conformance.inputs import Case, Inputs
+from infinishim.canonical.conformance.placing import Placed
+from infinishim.canonical.conformance.watching import POOL_COPY, watch
+from infinishim.canonical.providers import Provider
+from infinishim.canonical.selection import select
+from infinishim.core import policy
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.core.platform import CPU, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.dispatch import detect
+from infinishim.dispatch.dispatcher import Choice
 
 _TOLERANCE = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4}
 """Absolute plus relative, by the dtype of q: about four roundings at half precision."""

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...core.describe import describe
-from ...core.operation import Operation
-from ...core.specs import TensorSpec
-from ...kernels.attention import Attention
-from ...kernels.cache_write import CacheWrite
+from infinishim.core.operation import Operation
+from infinishim.core.specs import TensorSpec
+from infinishim.dispatch.arguments import describe
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.cache_write import CacheWrite
 
 HEADS, KV_HEADS = 8, 2
 _STALE = 100.0

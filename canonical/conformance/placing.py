@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .inputs import Inputs
+from infinishim.canonical.conformance.inputs import Inputs
 
 _MARGIN = 256
 _MARK = 77

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...core.platform import Platform
+from infinishim.core.platform import Platform
 
 _COPYING = {
     "_to_copy", "cat", "clone", "constant_pad_nd", "copy", "copy_", "cumsum", "embedding", "flip", "gather", "index",

@@ -1,13 +1,13 @@
 """Canonical attention and its cache write. Paged caches are token-major."""
 
-from ...core.errors import InvalidCallError
-from ...core.expect import Sizes, expect, expect_dtype, expect_together
-from ...core.signature import Appended, AppendedTo, Input, Ints, Output, Written
-from ...kernels.attention import Attention
-from ...kernels.attention.validate import match_slopes, match_varlen, validated
-from ...kernels.cache_write import CacheWrite
-from ...kernels.cache_write.validate import cache_write
-from ..limits import attention_limits, cache_write_limits, within
+from infinishim.canonical.limits import attention_limits, cache_write_limits, within
+from infinishim.core.errors import InvalidCallError
+from infinishim.core.expect import Sizes, expect, expect_dtype, expect_together
+from infinishim.core.signature import Appended, AppendedTo, Input, Ints, Output, Written
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.attention.metadata_checks import match_slopes, match_varlen, validated
+from infinishim.kernels.cache_write import CacheWrite
+from infinishim.kernels.cache_write.operation import cache_write
 
 
 def _window(causal: bool, window_size: tuple[int, ...]) -> tuple[int, int]:

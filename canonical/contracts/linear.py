@@ -6,7 +6,7 @@ a float32 state beside half-precision data.
 
 import math
 
-from ...core.expect import (
+from infinishim.core.expect import (
     MODEL_DTYPES,
     Sizes,
     expect,
@@ -15,9 +15,9 @@ from ...core.expect import (
     expect_together,
     expect_writable,
 )
-from ...core.signature import Appended, AppendedTo, Input, Output
-from ...core.specs import TensorSpec
-from ...kernels.linear import CausalConv, ChunkedDeltaRule, Gating, RecurrentDeltaRule, Requests
+from infinishim.core.signature import Appended, AppendedTo, Input, Output
+from infinishim.core.specs import TensorSpec
+from infinishim.kernels.linear import CausalConv, ChunkedDeltaRule, Gating, RecurrentDeltaRule, Requests
 
 MAX_KEY_DIM = 256
 

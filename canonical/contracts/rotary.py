@@ -1,9 +1,9 @@
 """Canonical rotary embedding."""
 
-from ...core.expect import Sizes, expect
-from ...core.signature import Input, Output, Written
-from ...core.specs import TensorSpec
-from ...kernels.rotary import Rotary
+from infinishim.core.expect import Sizes, expect
+from infinishim.core.signature import Input, Output, Written
+from infinishim.core.specs import TensorSpec
+from infinishim.kernels.rotary import Rotary
 
 
 def _by_head(spec: TensorSpec, positions: TensorSpec, head_size: int) -> TensorSpec:

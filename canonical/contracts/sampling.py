@@ -1,10 +1,10 @@
 """The canonical choice of tokens and of experts."""
 
-from ...core.expect import expect
-from ...core.signature import AnyDevice, Input, LiveInt, Output
-from ...kernels.gating import top_experts
-from ...kernels.sampling import Sample, sample_rows
-from ...kernels.torch_call import TorchCall
+from infinishim.core.expect import expect
+from infinishim.core.signature import AnyDevice, Input, LiveInt, Output
+from infinishim.kernels.experts import top_experts
+from infinishim.kernels.sampling import Sample, sample_rows
+from infinishim.kernels.torch_call import TorchCall
 
 
 def top_k_top_p_sampling_from_logits(

@@ -1,11 +1,11 @@
 """Canonical activations, softmaxes, copies and convolution."""
 
-from ...core.expect import expect
-from ...core.signature import Input, Ints, LiveFloat, Output, OutputOrInput, Written
-from ...kernels import simple
-from ...kernels.convolution import convolve
-from ...kernels.simple import causal_softmax, relu, scaled_softmax, sigmoid, silu_and_mul, softmax
-from ...kernels.torch_call import TorchCall
+from infinishim.core.expect import expect
+from infinishim.core.signature import Input, Ints, LiveFloat, Output, OutputOrInput, Written
+from infinishim.kernels import simple
+from infinishim.kernels.convolution import convolve
+from infinishim.kernels.simple import causal_softmax, relu, scaled_softmax, sigmoid, silu_and_mul, softmax
+from infinishim.kernels.torch_call import TorchCall
 
 __all__ = [
     "causal_softmax", "convolution", "copy", "fill", "gelu", "relu", "scaled_softmax", "sigmoid",

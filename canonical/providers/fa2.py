@@ -5,23 +5,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Arguments, Runner, viewer
-from ...kernels.attention import Attention
-from ..limits import attention_limits
-from .builds import refusing_if_compiled_out
-from .key_counts import key_counts, key_counts_cost
-from .provider import Implementation, Provider
-from .rules import (
+from infinishim.canonical.limits import attention_limits
+from infinishim.canonical.providers.key_counts import key_counts, key_counts_cost
+from infinishim.canonical.providers.provider import Implementation, Provider, refusing_if_compiled_out
+from infinishim.canonical.providers.rules import (
     aligned,
     block_size_multiple,
     half_precision,
     head_dim_multiple,
     lse_copy,
+    positive_scale,
     runs_on,
-    unsupported,
 )
+from infinishim.core.options import unsupported
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Arguments, Runner, viewer
+from infinishim.kernels.attention import Attention
 
 _MAX_SPLITS = 128
 
@@ -50,8 +50,6 @@ def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
         yield Reason("last-stride", f"{op.alibi.name} is strided; needs last stride 1", "keep the slopes contiguous")
     if op.alibi is not None and op.lse is not None and op.causal:
         yield unsupported("the log-sum-exp of causal ALiBi scores, which this provider shifts by a constant")
-    if op.scale <= 0:
-        yield unsupported("a scale that is not positive")
     if op.cu_q is None:
         # The extension takes the cache's length for "unbounded", which these calls can tell apart.
         windows = (op.window_left, op.window_right)
@@ -163,12 +161,16 @@ KERNEL_RULES = (
     attention_limits,
     head_dim_multiple(8),
     aligned,
+    positive_scale,
 )
+
+OPTIONS = ("window_left", "window_right", "softcap", "alibi", "lse", "batch_idx", "leftpad", "k_new", "cos")
+"""Those of flash-attn 2.8's Python functions."""
 
 PROVIDER = Provider(
     "fa2",
     "FlashAttention 2.8",
-    {Attention: Implementation(_prepare, (*KERNEL_RULES, _features, _rotary_tables), (_costs, lse_copy))},
+    {Attention: Implementation(_prepare, (*KERNEL_RULES, _features, _rotary_tables), (_costs, lse_copy), OPTIONS)},
     H100,
     _load,
     verified="H100",

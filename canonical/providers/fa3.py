@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
-from ...kernels.attention import Attention
-from .builds import refusing_if_compiled_out
-from .key_counts import key_counts_cost
-from .later_flash import SHARED_RULES, forward_call, head_sizes_refused
-from .provider import Implementation, Provider
-from .rules import nan_leak
+from infinishim.canonical.providers.fa3_and_fa4 import SHARED_OPTIONS, SHARED_RULES, forward_call, head_sizes_refused
+from infinishim.canonical.providers.key_counts import key_counts_cost
+from infinishim.canonical.providers.provider import Implementation, Provider, refusing_if_compiled_out
+from infinishim.canonical.providers.rules import nan_leak
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.kernels.attention import Attention
 
 
 def _load() -> str:
@@ -49,7 +48,7 @@ def _prepare(op: Attention, platform: Platform) -> Runner:
 PROVIDER = Provider(
     "fa3",
     "FlashAttention 3",
-    {Attention: Implementation(_prepare, (*SHARED_RULES, _limits), (key_counts_cost,))},
+    {Attention: Implementation(_prepare, (*SHARED_RULES, _limits), (key_counts_cost,), SHARED_OPTIONS)},
     H100,
     _load,
 )

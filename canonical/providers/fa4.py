@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ...core.errors import ProviderRefusedError
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
-from ...kernels.attention import Attention
-from .key_counts import key_counts_cost
-from .later_flash import SHARED_RULES, forward_call, head_sizes_refused
-from .provider import Implementation, Provider
-from .rules import nan_leak
+from infinishim.canonical.providers.fa3_and_fa4 import SHARED_OPTIONS, SHARED_RULES, forward_call, head_sizes_refused
+from infinishim.canonical.providers.key_counts import key_counts_cost
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.canonical.providers.rules import nan_leak
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.kernels.attention import Attention
 
 
 def _forward() -> Callable[..., Any]:
@@ -80,7 +80,7 @@ def _prepare(op: Attention, platform: Platform) -> Runner:
 PROVIDER = Provider(
     "fa4",
     "FlashAttention 4",
-    {Attention: Implementation(_prepare, (*SHARED_RULES, _head_sizes, _leak), (key_counts_cost,))},
+    {Attention: Implementation(_prepare, (*SHARED_RULES, _head_sizes, _leak), (key_counts_cost,), SHARED_OPTIONS)},
     H100,
     _load,
     verified="H100",

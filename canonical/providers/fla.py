@@ -3,14 +3,14 @@
 import importlib
 from collections.abc import Iterator
 
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Arguments, Runner, viewer
-from ...kernels.autocast import without_autocast
-from ...kernels.linear import ChunkedDeltaRule
-from ...kernels.linear.gathered import Gathered
-from .provider import Implementation, Provider
-from .rules import half_precision, runs_on
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.canonical.providers.rules import half_precision, runs_on
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Arguments, Runner, viewer
+from infinishim.dispatch.modes import without_autocast
+from infinishim.kernels.linear import ChunkedDeltaRule
+from infinishim.kernels.linear.gathered import Gathered
 
 _OPERATORS = "fla.ops.gated_delta_rule"
 
@@ -54,7 +54,11 @@ def _prepare(op: ChunkedDeltaRule, platform: Platform) -> Runner:
 PROVIDER = Provider(
     "fla",
     "fla-core's chunked gated delta rule",
-    {ChunkedDeltaRule: Implementation(_prepare, (runs_on("nvidia", (8, 0)), half_precision, _has_tokens), (_costs,))},
+    {
+        ChunkedDeltaRule: Implementation(
+            _prepare, (runs_on("nvidia", (8, 0)), half_precision, _has_tokens), (_costs,), options=()
+        )
+    },
     H100,
     _load,
     verified="H100",

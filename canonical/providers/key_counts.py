@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...core.platform import Platform
-from ...core.reasons import Reason
-from ...core.views import Arguments
-from ...kernels.attention import Attention
+from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Arguments
+from infinishim.kernels.attention import Attention
 
 
 def _must_build(op: Attention) -> bool:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from ...core.operation import Operation, TritonOperation
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
-from ...kernels.attention import Attention
-from ...kernels.cache_write import CacheWrite
-from ..limits import attention_limits, cache_write_limits
-from .provider import Implementation, Provider, Rule
-from .rules import runs_on
+from infinishim.canonical.limits import attention_limits, cache_write_limits
+from infinishim.canonical.providers.provider import Implementation, Provider, Rule
+from infinishim.canonical.providers.rules import runs_on
+from infinishim.core.operation import Operation, TritonOperation
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.kernels.attention.operation import OPTIONS, Attention
+from infinishim.kernels.cache_write import CacheWrite
 
 _ampere_or_later = runs_on("nvidia", (8, 0))
 
@@ -34,7 +34,7 @@ def load_triton() -> str:
 def triton_implementations(device: Rule) -> dict[type[Operation], Implementation]:
     """The shared kernels, on the devices that the rule accepts."""
     return {
-        Attention: Implementation(_prepare, (device, attention_limits)),
+        Attention: Implementation(_prepare, (device, attention_limits), options=OPTIONS),
         CacheWrite: Implementation(_prepare, (device, cache_write_limits)),
         TritonOperation: Implementation(_prepare, (device,)),
     }

@@ -1,16 +1,24 @@
 """What a provider declares."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.operation import Operation
-from ...core.platform import Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.core.operation import Operation
+from infinishim.core.options import options_refused
+from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
 
 Rule = Callable[[Any, Platform], Iterable[Reason]]
 """Yields every objection to an operation on a platform. A pure function of its two arguments."""
+
+FIRST_OPTIONS = frozenset({
+    "window_left", "window_right", "softcap", "alibi", "lse", "batch_idx", "leftpad", "k_new", "cos",
+    "key", "offset", "inverse",
+})  # fmt: skip
+"""The options of attention and of rotary in release 0.1. Never add to it: its plugins know no other."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +30,17 @@ class Implementation:
             and may raise `ProviderRefusedError` before it has written anything.
         rules: A call is accepted if none of them objects. `finite_cache=True` waives "nan-leak".
         costs: Yield the copies ("copy") and host syncs ("host-sync") that an accepted call makes.
+        options: The fields with a default that `prepare` honours, such as "softcap". A call that uses another is
+            refused. Left out, it is those of release 0.1, which the rules must then see to.
     """
 
     prepare: Callable[[Any, Platform], Runner]
     rules: Sequence[Rule] = ()
     costs: Sequence[Rule] = ()
+    options: Collection[str] = FIRST_OPTIONS
+
+    def objections(self, operation: Operation, platform: Platform) -> tuple[Reason, ...]:
+        return (*apply_rules(self.rules, operation, platform), *options_refused(operation, self.options))
 
 
 @dataclass(frozen=True)
@@ -58,3 +72,17 @@ class Provider:
 
 def apply_rules(rules: Sequence[Rule], operation: Operation, platform: Platform) -> tuple[Reason, ...]:
     return tuple([reason for rule in rules for reason in rule(operation, platform)])
+
+
+def refusing_if_compiled_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its complaint about a missing feature, made before any launch, turned into a refusal."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if "build does not support" in str(error):
+                raise ProviderRefusedError(str(error).splitlines()[0]) from error
+            raise
+
+    return call

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
-from ...core.dispatch import report_once
-from .provider import Provider
+from infinishim.canonical.providers.provider import Provider
+from infinishim.dispatch.dispatcher import report_once
 
 ENTRY_POINT_GROUP = "infinishim.providers"
 

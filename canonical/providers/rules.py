@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.platform import Platform
-from ...core.reasons import Reason
-from ...kernels.attention import Attention
-from .provider import Rule
+from infinishim.canonical.providers.provider import Rule
+from infinishim.core.options import unsupported
+from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
+from infinishim.kernels.attention import Attention
 
 
 def runs_on(vendor: str, capability: tuple[int, int] = (0, 0)) -> Rule:
@@ -63,22 +64,12 @@ def aligned(op: Attention, platform: Platform) -> Iterator[Reason]:
             )
 
 
-def unsupported(feature: str, code: str = "feature") -> Reason:
-    """The objection to an option that a provider has no argument for."""
-    return Reason(code, f"the call uses {feature}; needs a call without", "choose a provider that has it")
-
-
 def lse_copy(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.lse is not None:
         yield Reason("copy", f"copies the log-sum-exp into {op.lse.name}")
 
 
-def plain_options(op: Attention, platform: Platform) -> Iterator[Reason]:
-    """For providers that are given only lengths, a table, a scale, a window and a soft cap."""
-    if op.alibi is not None:
-        yield unsupported("ALiBi slopes", "alibi")
-    for spec in filter(None, (op.k_new, op.batch_idx, op.leftpad, op.lse)):
-        yield unsupported(spec.name)
+def positive_scale(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.scale <= 0:
         yield unsupported("a scale that is not positive")
 

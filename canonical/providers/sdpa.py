@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import torch
 
-from ...core.inference import writing_anywhere
-from ...core.operation import Operation
-from ...core.platform import CPU, Platform
-from ...core.reasons import Reason
-from ...core.views import Runner
-from ...kernels.attention import Attention
-from ...kernels.cache_write import CacheWrite
-from ..limits import attention_limits, cache_write_limits
-from .provider import Implementation, Provider
+from infinishim.canonical.limits import attention_limits, cache_write_limits
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.core.operation import Operation
+from infinishim.core.platform import CPU, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.dispatch.modes import writing_anywhere
+from infinishim.kernels.attention.operation import OPTIONS, Attention
+from infinishim.kernels.cache_write import CacheWrite
 
 
 def _prepare(op: Operation, platform: Platform) -> Runner:
@@ -27,7 +27,7 @@ PROVIDER = Provider(
     "sdpa",
     "plain torch, on any device",
     {
-        Attention: Implementation(_prepare, (attention_limits,), (_costs,)),
+        Attention: Implementation(_prepare, (attention_limits,), (_costs,), OPTIONS),
         CacheWrite: Implementation(_prepare, (cache_write_limits,), (_costs,)),
         Operation: Implementation(_prepare, (), (_costs,)),
     },

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ...core.errors import ProviderRefusedError
-from ...core.platform import H100, Platform
-from ...core.reasons import Reason
-from ...core.views import Arguments, Runner, viewer
-from ...kernels.attention import Attention
-from .fa2 import KERNEL_RULES, varlen_bounds
-from .key_counts import key_counts, key_counts_cost
-from .provider import Implementation, Provider
-from .rules import plain_options, unsupported
+from infinishim.canonical.providers.fa2 import KERNEL_RULES, varlen_bounds
+from infinishim.canonical.providers.key_counts import key_counts, key_counts_cost
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.core.options import unsupported
+from infinishim.core.platform import H100, Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Arguments, Runner, viewer
+from infinishim.kernels.attention import Attention
 
 
 def _varlen_attn_out() -> Callable[..., Any]:
@@ -33,8 +33,6 @@ def _load() -> str:
 
 
 def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
-    if op.softcap:
-        yield unsupported("softcap")
     if op.cu_q is None and op.table is None:
         yield unsupported("a dense cache")
     if op.cu_q is None and not op.is_decode:
@@ -74,7 +72,11 @@ def _prepare(op: Attention, platform: Platform) -> Runner:
 PROVIDER = Provider(
     "torch",
     "torch's built-in varlen attention",
-    {Attention: Implementation(_prepare, (*KERNEL_RULES, plain_options, _features), (key_counts_cost, _offsets_cost))},
+    {
+        Attention: Implementation(
+            _prepare, (*KERNEL_RULES, _features), (key_counts_cost, _offsets_cost), ("window_left", "window_right")
+        )
+    },
     H100,
     _load,
 )

@@ -3,9 +3,9 @@
 They take torch tensors or `infinicore.Tensor`s without a copy, and return the kind that they were given.
 """
 
-from . import nn, ops, utils
-from ._scope import out_of_scope
-from .context import (
+from infinishim.compat.infinicore import nn, ops, utils
+from infinishim.compat.infinicore._scope import out_of_scope
+from infinishim.compat.infinicore.context import (
     get_stream,
     is_graph_recording,
     set_device,
@@ -14,8 +14,8 @@ from .context import (
     sync_device,
     sync_stream,
 )
-from .device import device
-from .dtype import (
+from infinishim.compat.infinicore.device import device
+from infinishim.compat.infinicore.dtype import (
     bfloat16,
     bool,
     cdouble,
@@ -44,13 +44,21 @@ from .dtype import (
     uint32,
     uint64,
 )
-from .ops.kv_caching import kv_caching
-from .ops.mha_kvcache import mha_kvcache
-from .ops.mha_varlen import mha_varlen
-from .ops.paged_attention import paged_attention
-from .ops.paged_attention_prefill import paged_attention_prefill
-from .ops.paged_caching import paged_caching
-from .tensor import Tensor, empty, from_blob, from_torch, strided_empty, strided_from_blob, zeros
+from infinishim.compat.infinicore.ops.kv_caching import kv_caching
+from infinishim.compat.infinicore.ops.mha_kvcache import mha_kvcache
+from infinishim.compat.infinicore.ops.mha_varlen import mha_varlen
+from infinishim.compat.infinicore.ops.paged_attention import paged_attention
+from infinishim.compat.infinicore.ops.paged_attention_prefill import paged_attention_prefill
+from infinishim.compat.infinicore.ops.paged_caching import paged_caching
+from infinishim.compat.infinicore.tensor import (
+    Tensor,
+    empty,
+    from_blob,
+    from_torch,
+    strided_empty,
+    strided_from_blob,
+    zeros,
+)
 
 __all__ = [
     "Tensor",

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...core.foreign import as_torch
-from ...core.views import Arguments
-from ...routing.route import Route
-from ...routing.streams import current_handle
-from ..aliases import is_stand_in
+from infinishim.compat.aliases import is_stand_in
+from infinishim.core.views import Arguments
+from infinishim.dispatch.foreign import as_torch
+from infinishim.routing.route import Route
+from infinishim.routing.streams import current_handle
 
 _originals: ContextVar[dict[int, Any]] = ContextVar("originals")
 """During a call, upstream's own tensors by the id of their torch views."""
@@ -123,7 +123,7 @@ def run_ours(upstream: Any, route: Route, args: Arguments) -> None:
     try:
         views = tuple([_view_of(arg) if isinstance(arg, upstream.Tensor) else arg for arg in args])
     except TypeError:
-        route.resolve(args)  # names the argument that torch cannot view
+        route.dispatcher.resolve(args)  # names the argument that torch cannot view
         raise
     originals, mixed = {}, False
     for view, arg in zip(views, args, strict=True):

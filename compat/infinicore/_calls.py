@@ -6,12 +6,13 @@ from typing import Any, TypeAlias
 import torch
 from torch.compiler import is_compiling
 
-from ...core.foreign import as_torch, looks_like_tensor
-from ...core.views import Arguments
-from ...routing.route import Route
-from . import _bridge
-from .graph import RECORDING
-from .tensor import Tensor
+from infinishim.compat.infinicore import _bridge
+from infinishim.compat.infinicore.graph import RECORDING
+from infinishim.compat.infinicore.tensor import Tensor
+from infinishim.core.policy import current
+from infinishim.core.views import Arguments
+from infinishim.dispatch.foreign import as_torch, looks_like_tensor
+from infinishim.routing.route import Route
 
 AnyTensor: TypeAlias = Any
 """A `torch.Tensor` or an `infinicore.Tensor`, the stand-in's or upstream's."""
@@ -30,15 +31,16 @@ def submit(route: Route, args: Arguments, queued: bool = True) -> None:
         args = tuple([arg._underlying if isinstance(arg, Tensor) else arg for arg in args])
         upstream = _bridge.installed()
         if upstream is not None and any(isinstance(arg, upstream.Tensor) for arg in args):
-            if queued and _bridge.is_recording(upstream):
-                route.resolve(args)
+            if queued and _bridge.is_recording(upstream) and not current().dry_run:
+                route.dispatcher.resolve(args)
                 raise RuntimeError(
-                    f"InfiniCore is recording a graph, which would miss this call; needs upstream's own {route.name}"
+                    f"InfiniCore is recording a graph, which would miss this call; "
+                    f"needs upstream's own {route.operator.name}"
                 )
             _bridge.run_ours(upstream, route, args)
             return
-    if queued and RECORDING.graph is not None:
-        route.resolve(args)  # an invalid call fails now, at its own line
+    if queued and RECORDING.graph is not None and not current().dry_run:
+        route.dispatcher.resolve(args)  # an invalid call fails now, at its own line
         RECORDING.graph._steps.append(lambda: submit(route, given))
     else:
         route.call(args, None, None, _CALLERS_DEPTH)

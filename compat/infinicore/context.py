@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ...routing.streams import current_handle
-from .device import device as Device
-from .graph import RECORDING, Graph
+from infinishim.compat.infinicore.device import device as Device
+from infinishim.compat.infinicore.graph import RECORDING, Graph
+from infinishim.routing.streams import current_handle
 
 
 def _accelerator_in_use() -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ...core.foreign import as_torch, looks_like_tensor, view_memory
-from .device import device as Device
-from .dtype import dtype as DType
-from .dtype import float32
-from .graph import RECORDING
-from .utils import to_infinicore_dtype, to_torch_dtype
+from infinishim.compat.infinicore.device import device as Device
+from infinishim.compat.infinicore.dtype import dtype as DType
+from infinishim.compat.infinicore.dtype import float32
+from infinishim.compat.infinicore.graph import RECORDING
+from infinishim.compat.infinicore.utils import to_infinicore_dtype, to_torch_dtype
+from infinishim.dispatch.foreign import as_torch, looks_like_tensor, view_memory
 
 
 class Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from .dtype import BY_TORCH_DTYPE, dtype
+from infinishim.compat.infinicore.dtype import BY_TORCH_DTYPE, dtype
 
 
 def to_torch_dtype(infini_dtype: dtype) -> torch.dtype:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...core.call import Call
-from ...core.views import Arguments
-from ...routing.catalogue import Entry
-from ...routing.streams import current_handle
-from ..infinicore import _bridge
-from .limits import CORE_VENDORS, keeps_to_limits
+from infinishim.compat.infinicore import _bridge
+from infinishim.compat.upstream.preconditions import CORE_VENDORS, meets_preconditions
+from infinishim.core.call import Call
+from infinishim.core.views import Arguments
+from infinishim.routing.catalogue import Entry
+from infinishim.routing.streams import current_handle
 
 
 class OpsKernel:
@@ -24,7 +24,7 @@ class OpsKernel:
 
     def accepts(self, call: Call) -> bool:
         built_for_device = self._indices is None or bool(self._indices(call.platform.device_type))
-        return built_for_device and keeps_to_limits(call)
+        return built_for_device and meets_preconditions(call)
 
     def run(self, args: Arguments) -> None:
         self._function(*args, stream=current_handle(args[0].device))
@@ -40,7 +40,7 @@ class CoreKernel:
 
     def accepts(self, call: Call) -> bool:
         has_dtypes = all(hasattr(self._core, spec.dtype) for spec in call.tensors)
-        return call.platform.vendor in CORE_VENDORS[self._name] and has_dtypes and keeps_to_limits(call)
+        return call.platform.vendor in CORE_VENDORS[self._name] and has_dtypes and meets_preconditions(call)
 
     def run(self, args: Arguments) -> None:
         lent = [_bridge.lend(self._core, arg) if isinstance(arg, torch.Tensor) else arg for arg in args]

@@ -10,10 +10,10 @@ import torch
 import wrapt
 from torch.compiler import is_compiling
 
-from ...routing.catalogue import ENTRIES, OPS, Entry
-from ...routing.operators import route_named
-from ..infinicore import _bridge
-from .kernels import CoreKernel, OpsKernel
+from infinishim.compat.infinicore import _bridge
+from infinishim.compat.upstream.kernels import CoreKernel, OpsKernel
+from infinishim.routing.catalogue import ENTRIES, OPS, Entry
+from infinishim.routing.operators import route_named
 
 _COMPAT = __name__.rsplit(".", 2)[0]
 _MISSING = object()
@@ -96,10 +96,8 @@ def _wrapper_for(entry: Entry, function: Callable[..., Any]) -> Wrapper:
     for original, wrapper in _replaced.values():
         if original is function and wrapper._self_entry is entry:
             return wrapper
-    route = route_named(entry.qualified)
     kernel = OpsKernel if entry.module == OPS else CoreKernel
-    route.upstream = kernel(entry, function)
-    route.clear_cache()
+    route_named(entry.qualified).fall_back_on(kernel(entry, function))
     return _routed(function, entry)
 
 
@@ -126,9 +124,7 @@ def restore() -> None:
     for (module, name), (original, replacement) in _replaced.items():
         if isinstance(replacement, Wrapper):
             replacement._self_retired = True
-            route = route_named(replacement._self_entry.qualified)
-            route.upstream = None
-            route.clear_cache()
+            route_named(replacement._self_entry.qualified).fall_back_on(None)
         if vars(module).get(name) is not replacement:
             continue  # someone has patched it since, and will want to undo that themselves
         if original is _MISSING:

@@ -31,8 +31,6 @@ def rules(op: Attention, platform: Platform) -> Iterator[Reason]:
         yield Reason("device", f"the device is {platform.vendor}; needs cpu", "run on the CPU")
     if not op.is_decode or op.table is None or op.kv_lens is None:
         yield Reason("feature", "the call is not paged decode; needs to be", "choose another provider")
-    if op.window_left >= 0 or op.softcap or op.alibi or op.lse or op.k_new or op.leftpad:
-        yield Reason("feature", "the call has options; needs plain attention", "choose another provider")
 
 
 def costs(op: Attention, platform: Platform) -> Iterator[Reason]:
@@ -52,7 +50,7 @@ def load() -> str:
 PROVIDER = Provider(
     name="example",
     summary="paged decode, a sequence at a time",
-    implementations={Attention: Implementation(prepare, rules=(attention_limits, rules), costs=(costs,))},
+    implementations={Attention: Implementation(prepare, (attention_limits, rules), (costs,), options=["window_right"])},
     platform=Platform("cpu", "cpu"),
     load=load,
 )

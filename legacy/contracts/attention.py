@@ -1,12 +1,14 @@
-"""Legacy attention and its cache write. Paged caches are head-major, except those of the `mha_*` pair."""
+"""Legacy attention and the cache writes. Paged caches are head-major, except those of the `mha_*` pair."""
 
-from ...core.expect import Sizes
-from ...core.signature import Input, Output, Written
-from ...core.specs import TensorSpec
-from ...kernels.attention import Attention
-from ...kernels.attention.validate import match_slopes, match_varlen, validated
-from ...kernels.cache_write import CacheWrite
-from ...kernels.cache_write.validate import cache_write
+from infinishim.core.expect import INDEX_DTYPES, Sizes, expect, expect_dtype, expect_one_dtype, expect_writable
+from infinishim.core.signature import Input, Output, Written
+from infinishim.core.specs import TensorSpec
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.attention.metadata_checks import match_slopes, match_varlen, validated
+from infinishim.kernels.cache_write import CacheWrite
+from infinishim.kernels.cache_write.operation import cache_write
+from infinishim.kernels.kv_caching import DenseWrite
+from infinishim.kernels.torch_call import FLOAT_DTYPES
 
 
 def _token_major(sizes: Sizes, k_cache: TensorSpec, v_cache: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
@@ -124,3 +126,18 @@ def mha_varlen(
             window_right=0, alibi=alibi_slopes, max_q=max_seqlen_q, max_k=max_seqlen_k,
         )
     )  # fmt: skip
+
+
+def kv_caching(k: Input, v: Input, past_kv_lengths: Input, k_cache: Written, v_cache: Written) -> DenseWrite:
+    sizes = Sizes()
+    sizes.match(k, "batch kv_heads tokens head_dim")
+    sizes.match(v, "batch kv_heads tokens value_dim")
+    sizes.match(past_kv_lengths, "batch")
+    sizes.match(k_cache, "batch kv_heads capacity head_dim")
+    sizes.match(v_cache, "batch kv_heads capacity value_dim")
+    fits = sizes["tokens"] <= sizes["capacity"]
+    expect(fits, "the shape of k", k.shape, f"at most the {sizes['capacity']} tokens that k_cache holds")
+    expect_one_dtype(FLOAT_DTYPES, k, v, k_cache, v_cache)
+    expect_dtype(INDEX_DTYPES, past_kv_lengths)
+    expect_writable(k_cache, v_cache)
+    return DenseWrite(k, v, past_kv_lengths, k_cache, v_cache)

@@ -1,8 +1,8 @@
 """Legacy rotary embedding."""
 
-from ...core.expect import Sizes, expect
-from ...core.signature import Input, OutputOrInput
-from ...kernels.rotary import Rotary
+from infinishim.core.expect import Sizes, expect
+from infinishim.core.signature import Input, OutputOrInput
+from infinishim.kernels.rotary import Rotary
 
 
 def rotary_embedding(

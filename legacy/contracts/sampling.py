@@ -1,10 +1,10 @@
 """The legacy choice of tokens and of experts."""
 
-from ...core.expect import expect
-from ...core.signature import AnyDevice, Input, LiveFloat, LiveInt, Output
-from ...kernels.gating import top_experts
-from ...kernels.sampling import Sample, sample_at, sample_rows
-from ...kernels.torch_call import TorchCall
+from infinishim.core.expect import expect
+from infinishim.core.signature import AnyDevice, Input, LiveFloat, LiveInt, Output
+from infinishim.kernels.experts import top_experts
+from infinishim.kernels.sampling import Sample, sample_at, sample_rows
+from infinishim.kernels.torch_call import TorchCall
 
 
 def random_sample(

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from ..route import ROUTES, Route
+from infinishim.routing.route import ROUTES, Route
 
 
 def route_named(qualified: str) -> Route:

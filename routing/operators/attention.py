@@ -1,12 +1,12 @@
-"""Attention and the paged cache write.
+"""Attention and the cache writes.
 
 Their contracts already describe a call as token-major views, so both routes run the same operation and the
 providers' rules say whether it is canonical.
 """
 
-from ...canonical.contracts import attention as canonical
-from ...legacy.contracts import attention as legacy
-from ..route import Route
+from infinishim.canonical.contracts import attention as canonical
+from infinishim.legacy.contracts import attention as legacy
+from infinishim.routing.route import Route
 
 PAGED_ATTENTION = Route("infini.ops.paged_attention_infinilm", legacy.paged_attention)
 PAGED_ATTENTION_PREFILL = Route("infini.ops.paged_attention_prefill_infinilm", legacy.paged_attention_prefill)
@@ -32,3 +32,7 @@ CORE_PAGED_ATTENTION_PREFILL = Route(
 CORE_PAGED_CACHING = Route("infinicore.paged_caching", legacy.paged_caching)
 CORE_MHA_VARLEN = Route("infinicore.mha_varlen", legacy.mha_varlen)
 CORE_MHA_KVCACHE = Route("infinicore.mha_kvcache", legacy.mha_kvcache)
+
+
+KV_CACHING = Route("infini.ops.kv_caching_infinilm", legacy.kv_caching)
+CORE_KV_CACHING = Route("infinicore.kv_caching", legacy.kv_caching)

@@ -1,8 +1,8 @@
 """Linear attention. These names are here to stay, so they have providers and no legacy route."""
 
-from ...canonical.contracts import linear
-from ..catalogue import FUNCTIONAL
-from ..route import Route
+from infinishim.canonical.contracts import linear
+from infinishim.routing.catalogue import FUNCTIONAL
+from infinishim.routing.route import Route
 
 CAUSAL_CONV1D = Route(f"{FUNCTIONAL}.causal_conv1d", linear.causal_conv1d)
 RECURRENT_GATED_DELTA_RULE = Route(f"{FUNCTIONAL}.recurrent_gated_delta_rule", linear.recurrent_gated_delta_rule)

@@ -1,10 +1,10 @@
 """Rotary embedding. Both routes run one kernel, so staying on legacy costs no speed."""
 
-from ...canonical.contracts import rotary as canonical
-from ...core.reasons import Reason
-from ...core.specs import TensorSpec
-from ...legacy.contracts import rotary as legacy
-from ..route import Route
+from infinishim.canonical.contracts import rotary as canonical
+from infinishim.core.reasons import Reason
+from infinishim.core.specs import TensorSpec
+from infinishim.legacy.contracts import rotary as legacy
+from infinishim.routing.route import Route
 
 _TWO_TABLES = Reason(
     "rotary-tables",

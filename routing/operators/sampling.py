@@ -1,12 +1,12 @@
 """The choice of tokens and of experts."""
 
-from ...canonical.contracts import sampling as canonical
-from ...core.call import LiveValue
-from ...core.operation import Operation
-from ...core.reasons import Reason
-from ...core.specs import TensorSpec
-from ...legacy.contracts import sampling as legacy
-from ..route import Route
+from infinishim.canonical.contracts import sampling as canonical
+from infinishim.core.call import LiveValue
+from infinishim.core.operation import Operation
+from infinishim.core.reasons import Reason
+from infinishim.core.specs import TensorSpec
+from infinishim.legacy.contracts import sampling as legacy
+from infinishim.routing.route import Route
 
 
 def _to_sampling_from_logits(

@@ -3,9 +3,9 @@
 Each replacement takes a legacy call's tensors as they are, so both routes run the same operation.
 """
 
-from ...canonical.contracts import simple as canonical
-from ...legacy.contracts import simple as legacy
-from ..route import Route
+from infinishim.canonical.contracts import simple as canonical
+from infinishim.legacy.contracts import simple as legacy
+from infinishim.routing.route import Route
 
 GELU_INFINILM = Route("infini.ops.gelu_infinilm", legacy.gelu)
 GELUTANH_INFINILM = Route("infini.ops.gelutanh_infinilm", legacy.gelutanh)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from infinishim.routing import policy
-from infinishim.routing.records import LedgerError, read_ledgers
+from infinishim.routing.ledger.records import LedgerError, read_ledgers
 from support.project import HEADER, Project, command, decodes
 
 TESTS = Path(__file__).parents[1]

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from infinishim.audit.summary import print_summary
 from infinishim.routing import policy
-from infinishim.routing.records import read_ledgers
+from infinishim.routing.ledger.records import read_ledgers
 from support.project import HEADER, decodes
 
 ODD_NAME = "[red]<img src=x> |`*é* #%&amp;\x1b.py"

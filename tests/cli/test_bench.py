@@ -7,7 +7,7 @@ from infinishim.cli.main import build
 from infinishim.cli.measuring.trials import Trial, winning_orders
 from infinishim.cli.measuring.workloads import read_workloads
 from infinishim.core import tuning
-from infinishim.routing.ledger import LEDGER
+from infinishim.routing.ledger.counting import LEDGER
 from support import plugins
 from support.paged import Batch
 from support.routes import decode_call, prefill_call, run

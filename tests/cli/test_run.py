@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from infinishim.routing.records import read_ledgers
+from infinishim.routing.ledger.records import read_ledgers
 
 LEGACY_PROGRAM = """
 import multiprocessing, sys

@@ -15,7 +15,7 @@ import torch
 from infinishim.compat import infinicore as stand_in
 from infinishim.compat import install, uninstall
 from infinishim.compat.infinicore._bridge import handle_in
-from infinishim.compat.upstream import limits
+from infinishim.compat.upstream import preconditions as limits
 from infinishim.routing import InvalidCallError, NoProviderError, VerificationError, explain, policy
 from support import DEVICE
 from support.paged import Batch

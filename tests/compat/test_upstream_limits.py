@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infinishim.compat.infini import ops
-from infinishim.compat.upstream.limits import CORE_VENDORS, LIMITS, keeps_to_limits
+from infinishim.compat.upstream.preconditions import CORE_VENDORS, LIMITS, meets_preconditions
 from infinishim.routing.catalogue import ENTRIES, OPS
 from infinishim.routing.operators import route_named
 
@@ -97,7 +97,7 @@ CALLS = {
 @pytest.mark.parametrize("entry", LEGACY, ids=lambda entry: entry.name)
 def test_upstream_gets_the_calls_it_serves_and_no_others(entry):
     route = route_named(entry.qualified)
-    served, *others = (keeps_to_limits(route.describe(args)[0]) for args in CALLS[entry.name])
+    served, *others = (meets_preconditions(route.operator.describe(args)[0]) for args in CALLS[entry.name])
     assert served and not any(others)
 
 

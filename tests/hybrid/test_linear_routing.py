@@ -13,8 +13,8 @@ from infinishim.core.platform import H100
 from infinishim.core.policy import Policy
 from infinishim.kernels.linear import CausalConv
 from infinishim.routing import InvalidCallError, VerificationError, explain, policy
-from infinishim.routing.miniature import Miniature
 from infinishim.routing.operators.linear import CAUSAL_CONV1D, CHUNK_GATED_DELTA_RULE
+from infinishim.routing.verification.compact_copy import CompactCopy
 from support import DEVICE
 from support.linear import STATEFUL, Case, conv_case, decode_cases, delta_case, indices, noise
 
@@ -113,7 +113,7 @@ def test_verification_catches_a_state_that_is_never_written(monkeypatch):
 def test_verification_copies_only_the_touched_slots_when_rows_name_the_initial_ones():
     case = conv_case(2, 3, None, None, [7, 5])
     args = *(case[name] for name in ("qkv", "conv_state", "weight", "bias")), None, None, indices([7, 5]), case["qkv"]
-    assert torch.equal(Miniature(CAUSAL_CONV1D.describe(args)[1], args).copy_of(args)[1], case.state[[0, 1, 5, 7]])
+    assert torch.equal(CompactCopy(CAUSAL_CONV1D.describe(args)[1], args).copy_of(args)[1], case.state[[0, 1, 5, 7]])
     with policy(verify=1.0, on_mismatch="raise"):
         case.check(F.causal_conv1d)
 

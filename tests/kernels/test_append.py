@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.detect import platform_of
 from support import DEVICE
 from support.prefill import attention
 from support.reference import assert_matches, attend, rotate

@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.core.describe import describe
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.arguments import describe
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.cache_write import CacheWrite
 from support import DEVICE
 

@@ -5,8 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.core.detect import platform_of
 from infinishim.core.platform import H100
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import decode
 from infinishim.kernels.profiles import profile_of
 from support import DEVICE

@@ -9,8 +9,8 @@ pytest.importorskip("triton")
 
 import triton
 
-from infinishim.core.describe import describe
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.arguments import describe
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.cache_write import CacheWrite
 from support.paged import Batch
 from support.prefill import attention, paged_fields

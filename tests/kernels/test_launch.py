@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from infinishim.core.describe import describe
 from infinishim.core.errors import ProviderRefusedError
+from infinishim.dispatch.arguments import describe
 from infinishim.kernels import launch
 from infinishim.kernels.launch import Launch, first_fitting
 from support import DEVICE

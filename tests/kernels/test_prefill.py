@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import prefill
 from infinishim.kernels.attention.prefill import portable
 from support import DEVICE

@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import prefill
 from infinishim.kernels.attention.prefill import portable
 from support.paged import Batch

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.core.detect import platform_of
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import decode, prefill
 from support import DEVICE
 from support.paged import Batch

@@ -4,8 +4,8 @@ import torch
 from infinishim.compat.infini import ops
 from infinishim.kernels.kv_caching import DenseWrite
 from infinishim.routing import InvalidCallError, VerificationError, policy
-from infinishim.routing.miniature import Miniature
-from infinishim.routing.operators.kv_caching import KV_CACHING
+from infinishim.routing.operators.attention import KV_CACHING
+from infinishim.routing.verification.compact_copy import CompactCopy
 from support.operators import EXAMPLES, blank, ints, randn, spread
 
 
@@ -59,7 +59,7 @@ def test_unchecked_wild_lengths_write_only_the_tokens_that_fit(prepare):
 
 def test_verification_copies_only_the_touched_tokens():
     args = EXAMPLES["kv_caching_infinilm"](3).args
-    copies = Miniature(KV_CACHING.describe(args)[1], args).copy_of(args)
+    copies = CompactCopy(KV_CACHING.describe(args)[1], args).copy_of(args)
     assert copies[3].shape == copies[4].shape == args[0].shape
 
 

@@ -11,11 +11,11 @@ import warnings
 import pytest
 import torch
 
-from infinishim.core import dispatch
-from infinishim.routing import ledger as ledger_module
-from infinishim.routing.ledger import LEDGER
+from infinishim.dispatch import dispatcher as dispatch
+from infinishim.routing.ledger import counting
+from infinishim.routing.ledger.counting import LEDGER
+from infinishim.routing.ledger.records import read_ledgers
 from infinishim.routing.operators.attention import PAGED_ATTENTION
-from infinishim.routing.records import read_ledgers
 from support.paged import Batch
 from support.reference import assert_matches
 from support.routes import decode_call, prefill_call, run
@@ -105,7 +105,7 @@ def test_bad_folder_warns_once_and_inference_goes_on(fault, tmp_path, monkeypatc
     if fault == "unwritable":
         (tmp_path / "ledger").write_text("a file where the folder should be")
     else:
-        monkeypatch.setattr(ledger_module.os, "write", full_disk)
+        monkeypatch.setattr(counting.os, "write", full_disk)
     batch = Batch([1], [9])
     with LEDGER.recording(tmp_path / "ledger"), pytest.warns(RuntimeWarning, match="cannot write its ledger") as caught:
         for call in (decode_call, decode_call, prefill_call):
@@ -129,7 +129,7 @@ def test_endless_layouts_keep_plans_records_and_file_bounded(ledger, tmp_path, m
         function(*args[:-2], 1 / step, args[-1])
     LEDGER.flush()
     assert len(PAGED_ATTENTION._plans) == 50
-    assert [record.mixed for record in ledger()] == [False] * ledger_module.LAYOUTS + [True]
+    assert [record.mixed for record in ledger()] == [False] * counting.LAYOUTS + [True]
     assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 1499}
     assert sum(file.stat().st_size for file in (tmp_path / "ledger").iterdir()) < 200_000
 

@@ -4,8 +4,8 @@ import random
 import pytest
 import torch
 
-from infinishim.core.describe import describe
-from infinishim.core.overlap import overlaps
+from infinishim.core.aliasing import overlaps
+from infinishim.dispatch.arguments import describe
 from support import DEVICE
 from support.paged import Batch
 from support.reference import assert_matches

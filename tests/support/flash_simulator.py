@@ -6,8 +6,8 @@ import types
 
 import torch
 
-from infinishim.core import arguments
 from infinishim.core.platform import Platform
+from infinishim.dispatch import arguments
 
 from .reference import attend
 

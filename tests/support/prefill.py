@@ -2,7 +2,7 @@
 
 import torch
 
-from infinishim.core.describe import describe
+from infinishim.dispatch.arguments import describe
 from infinishim.kernels.attention import Attention
 
 

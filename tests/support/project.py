@@ -7,7 +7,7 @@ import textwrap
 from typer.testing import CliRunner
 
 from infinishim.cli.main import build
-from infinishim.routing.ledger import LEDGER
+from infinishim.routing.ledger.counting import LEDGER
 
 _APP = build(("audit", "migrate"))
 

@@ -5,7 +5,7 @@ import torch
 
 from infinishim.canonical.providers import registry
 from infinishim.compat.infini import ops
-from infinishim.core import dispatch
+from infinishim.dispatch import dispatcher as dispatch
 from infinishim.routing import policy, sites
 
 from . import DEVICE
@@ -49,7 +49,11 @@ def forget_everything():
     from infinishim import canonical
     from infinishim.routing.route import ROUTES
 
-    for dispatcher in (*ROUTES.values(), canonical.attention._KVCACHE, canonical.attention._VARLEN):
+    for dispatcher in (
+        *(route.dispatcher for route in ROUTES.values()),
+        canonical.attention._KVCACHE,
+        canonical.attention._VARLEN,
+    ):
         dispatcher.clear_cache()
     registry.forget()
     dispatch._reported.clear()

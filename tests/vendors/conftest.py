@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from infinishim.canonical import attention
 from infinishim.canonical.providers import Platform, registry
 from infinishim.cli.main import build
-from infinishim.core import arguments, detect, dispatch
+from infinishim.dispatch import arguments, detect, dispatcher
 from infinishim.routing.route import ROUTES
 from support import cann_simulator
 
@@ -20,8 +20,8 @@ _platform_of = detect.platform_of
 def _forget():
     _platform_of.cache_clear()
     registry.forget()
-    dispatch._reported.clear()
-    for operator in (*ROUTES.values(), attention._KVCACHE, attention._VARLEN):
+    dispatcher._reported.clear()
+    for operator in (*(route.dispatcher for route in ROUTES.values()), attention._KVCACHE, attention._VARLEN):
         operator.clear_cache()
 
 

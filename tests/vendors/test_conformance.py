@@ -5,7 +5,7 @@ import torch
 
 from infinishim.canonical.conformance import CASES, check
 from infinishim.canonical.providers import Platform, registry
-from infinishim.core.detect import default_device
+from infinishim.dispatch.detect import default_device
 
 # A provider that is right and declares nothing: to the watcher, a torch operator is one opaque kernel.
 HONEST = """

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infinishim.compat.infini import ops
-from infinishim.core.detect import default_device, platform_of
+from infinishim.dispatch.detect import default_device, platform_of
 from infinishim.routing import explain, policy
 from infinishim.routing.operators.attention import PAGED_ATTENTION
 from support.paged import Batch

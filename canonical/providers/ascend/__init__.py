@@ -2,11 +2,11 @@
 
 import importlib
 
-from ....core.platform import Platform
-from ....kernels.attention import Attention
-from ..provider import Implementation, Provider
-from .launch import prepare
-from .rules import COSTS, RULES
+from infinishim.canonical.providers.ascend.launch import prepare
+from infinishim.canonical.providers.ascend.rules import COSTS, OPTIONS, RULES
+from infinishim.canonical.providers.provider import Implementation, Provider
+from infinishim.core.platform import Platform
+from infinishim.kernels.attention import Attention
 
 
 def _load() -> str:
@@ -19,7 +19,7 @@ def _load() -> str:
 PROVIDER = Provider(
     "ascend",
     "CANN's fused inference attention; tested on a simulator",
-    {Attention: Implementation(prepare, RULES, COSTS)},
+    {Attention: Implementation(prepare, RULES, COSTS, OPTIONS)},
     Platform("ascend", "npu"),
     _load,
 )

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from ....core.errors import ProviderRefusedError
-from ....kernels.attention import Attention
-from ....kernels.attention.lengths import Span
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.attention.lengths import Span
 
 MAX_SEQUENCES = 4096
 MAX_QUERIES = 65536

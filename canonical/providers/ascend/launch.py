@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....core.errors import ProviderRefusedError
-from ....core.platform import Platform
-from ....core.policy import current
-from ....core.views import Arguments, Runner, viewer
-from ....kernels.attention import Attention
-from .batches import Batch, count_blind, cut, query_rows
-from .lengths import fetch
+from infinishim.canonical.providers.ascend.batches import Batch, count_blind, cut, query_rows
+from infinishim.canonical.providers.ascend.lengths import fetch
+from infinishim.core.errors import ProviderRefusedError
+from infinishim.core.platform import Platform
+from infinishim.core.policy import current
+from infinishim.core.views import Arguments, Runner, viewer
+from infinishim.kernels.attention import Attention
 
 _BOTTOM_RIGHT_CAUSAL = 3
 _SHAPE_ERROR = "561002"

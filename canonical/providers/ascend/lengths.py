@@ -5,9 +5,9 @@ from array import array
 import torch
 from torch import Tensor
 
-from ....core.views import Arguments, viewer
-from ....kernels.attention import Attention
-from ....kernels.attention.lengths import Span, spans
+from infinishim.core.views import Arguments, viewer
+from infinishim.kernels.attention import Attention
+from infinishim.kernels.attention.lengths import Span, spans
 
 
 def _last_page_is_tainted(op: Attention, args: Arguments) -> Tensor:

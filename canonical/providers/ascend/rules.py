@@ -2,37 +2,29 @@
 
 from collections.abc import Iterator
 
-from ....core.platform import Platform
-from ....core.reasons import Reason
-from ....kernels.attention import Attention
-from ...limits import attention_limits
-from ..rules import (
+from infinishim.canonical.limits import attention_limits
+from infinishim.canonical.providers.rules import (
     aligned,
     block_size_multiple,
     half_precision,
     head_dim_multiple,
     lse_copy,
     runs_on,
-    unsupported,
 )
+from infinishim.core.options import unsupported
+from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
+from infinishim.kernels.attention import Attention
 
 _multiple_of_16 = head_dim_multiple(16)
 
 
 def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
-    if op.alibi is not None:
-        yield unsupported("ALiBi slopes", "alibi")
     # CANN has a band mode, but ignores it when decoding and does not say whether a query counts towards it.
-    windowed = op.window_left >= 0 or (op.window_right > 0 and not op.is_decode)
-    for used, feature in (
-        (op.softcap, "softcap"),
-        (windowed, "a sliding window"),
-        (op.k_new, "new keys to append"),
-        (op.leftpad, "left padding"),
-        (op.table is None and op.cu_q is None, "a cache that is not paged"),
-    ):
-        if used:
-            yield unsupported(feature)
+    if op.window_right > 0 and not op.is_decode and op.window_left < 0:
+        yield unsupported("a sliding window")
+    if op.table is None and op.cu_q is None:
+        yield unsupported("a cache that is not paged")
 
 
 def _heads(op: Attention, platform: Platform) -> Iterator[Reason]:
@@ -111,3 +103,4 @@ RULES = (
     _cache,
 )
 COSTS = (_costs, lse_copy)
+OPTIONS = ("window_right", "lse")

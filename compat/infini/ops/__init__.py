@@ -2,13 +2,16 @@
 
 from typing import Any as _Any
 
-from ....routing import catalogue as _catalogue
-from .attention import paged_attention_infinilm, paged_attention_prefill_infinilm, paged_caching_infinilm
-from .classes import operator_class as _operator_class
-from .dense_cache import kv_caching_infinilm
-from .flash import flash_attn_varlen_func, flash_attn_with_kvcache, reshape_and_cache_flash
-from .rotary import rotary_embedding, rotary_embedding_infinilm
-from .sampling import (
+from infinishim.compat.infini.ops.attention import (
+    kv_caching_infinilm,
+    paged_attention_infinilm,
+    paged_attention_prefill_infinilm,
+    paged_caching_infinilm,
+)
+from infinishim.compat.infini.ops.classes import operator_class as _operator_class
+from infinishim.compat.infini.ops.flash import flash_attn_varlen_func, flash_attn_with_kvcache, reshape_and_cache_flash
+from infinishim.compat.infini.ops.rotary import rotary_embedding, rotary_embedding_infinilm
+from infinishim.compat.infini.ops.sampling import (
     random_sample_infinilm,
     top_k_top_p_sample_infinilm,
     top_k_top_p_sampler,
@@ -16,8 +19,19 @@ from .sampling import (
     topk_softmax,
     topksoftmax_infinilm,
 )
-from .simple import causal_softmax, convolution, copy, fill, gelu, relu, scaled_softmax, sigmoid, silu_and_mul, softmax
-from .simple_legacy import (
+from infinishim.compat.infini.ops.simple import (
+    causal_softmax,
+    convolution,
+    copy,
+    fill,
+    gelu,
+    relu,
+    scaled_softmax,
+    sigmoid,
+    silu_and_mul,
+    softmax,
+)
+from infinishim.compat.infini.ops.simple_legacy import (
     causal_softmax_infinilm,
     conv_infinilm,
     gelu_infinilm,
@@ -30,6 +44,7 @@ from .simple_legacy import (
     softmax_infinilm,
     zeros_infinilm,
 )
+from infinishim.routing import catalogue as _catalogue
 
 __all__ = [
     "causal_softmax",

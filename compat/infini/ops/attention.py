@@ -1,9 +1,9 @@
-"""Attention and the paged cache write."""
+"""Legacy attention and the cache writes."""
 
 from torch import Tensor
 
-from ....core.arguments import REQUIRED
-from ....routing.operators.attention import PAGED_ATTENTION, PAGED_ATTENTION_PREFILL, PAGED_CACHING
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.routing.operators.attention import KV_CACHING, PAGED_ATTENTION, PAGED_ATTENTION_PREFILL, PAGED_CACHING
 
 
 def paged_attention_infinilm(
@@ -55,3 +55,17 @@ def paged_caching_infinilm(
 ) -> None:
     """Copy row t of k and v, (tokens, kv_heads, size), to slot `slot_mapping[t]`, unless that is negative."""
     PAGED_CACHING.call((k, v, slot_mapping, k_cache, v_cache), stream, implementation_index)
+
+
+def kv_caching_infinilm(
+    k: Tensor,
+    v: Tensor,
+    past_kv_lengths: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    stream: int | None = None,
+    implementation_index: int | None = None,
+) -> None:
+    """Copy k and v, (batch, kv_heads, tokens, size), into dense caches from `past_kv_lengths` onwards."""
+    KV_CACHING.call((k, v, past_kv_lengths, k_cache, v_cache), stream, implementation_index)

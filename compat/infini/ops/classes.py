@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ....routing.catalogue import Entry
-from ....routing.explaining import explain
-from ....routing.operators import route_named
+from infinishim.routing.catalogue import Entry
+from infinishim.routing.explaining import explain
+from infinishim.routing.operators import route_named
 
 _DEVICES = (
     "cpu", "cuda", "mlu", "npu", "musa", "nvidia", "metax", "iluvatar", "hygon", "moore", "cambricon", "ascend",
@@ -40,7 +40,7 @@ class Operator:
     @classmethod
     def clear_cache(cls) -> None:
         """Forget this operator's plans."""
-        route_named(cls._entry.qualified).clear_cache()
+        route_named(cls._entry.qualified).dispatcher.clear_cache()
 
 
 def operator_class(entry: Entry, function: Callable[..., None]) -> type[Operator]:

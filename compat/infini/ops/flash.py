@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ....canonical.attention import split_seqlens
-from ....core.arguments import REQUIRED
-from ....core.errors import InvalidCallError
-from ....routing.operators.attention import (
+from infinishim.canonical.attention import split_seqlens
+from infinishim.core.errors import InvalidCallError
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.routing.operators.attention import (
     FLASH_ATTN_VARLEN_FUNC,
     FLASH_ATTN_WITH_KVCACHE,
     RESHAPE_AND_CACHE_FLASH,

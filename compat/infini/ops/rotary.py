@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ....core.arguments import REQUIRED
-from ....routing.operators.rotary import ROTARY_EMBEDDING, ROTARY_EMBEDDING_INFINILM
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.routing.operators.rotary import ROTARY_EMBEDDING, ROTARY_EMBEDDING_INFINILM
 
 
 def rotary_embedding_infinilm(

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ....core.arguments import REQUIRED
-from ....kernels.sampling import traceable_seed
-from ....routing.operators.sampling import (
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.kernels.sampling import traceable_seed
+from infinishim.routing.operators.sampling import (
     RANDOM_SAMPLE,
     TOP_K_TOP_P_SAMPLE,
     TOP_K_TOP_P_SAMPLER,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ....core.arguments import REQUIRED
-from ....routing.operators.simple import (
+from infinishim.dispatch.arguments import REQUIRED
+from infinishim.routing.operators.simple import (
     CAUSAL_SOFTMAX,
     CONVOLUTION,
     COPY,

@@ -1,5 +1,5 @@
 """One module per operator, as upstream has them: `infinicore.ops.<name>.<name>`."""
 
-from .._scope import out_of_scope
+from infinishim.compat.infinicore._scope import out_of_scope
 
 __getattr__ = out_of_scope("infinicore.ops")

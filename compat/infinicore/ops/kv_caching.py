@@ -1,7 +1,7 @@
 """The write to a dense cache."""
 
-from ....routing.operators.kv_caching import CORE_KV_CACHING
-from .._calls import AnyTensor, submit
+from infinishim.compat.infinicore._calls import AnyTensor, submit
+from infinishim.routing.operators.attention import CORE_KV_CACHING
 
 
 def kv_caching(

@@ -1,7 +1,7 @@
 """Causal attention over a token-major paged cache."""
 
-from ....routing.operators.attention import CORE_MHA_KVCACHE
-from .._calls import AnyTensor, attention_output, submit
+from infinishim.compat.infinicore._calls import AnyTensor, attention_output, submit
+from infinishim.routing.operators.attention import CORE_MHA_KVCACHE
 
 
 def mha_kvcache(

@@ -1,7 +1,7 @@
 """Causal attention over sequences of unequal length."""
 
-from ....routing.operators.attention import CORE_MHA_VARLEN
-from .._calls import AnyTensor, attention_output, submit
+from infinishim.compat.infinicore._calls import AnyTensor, attention_output, submit
+from infinishim.routing.operators.attention import CORE_MHA_VARLEN
 
 
 def mha_varlen(

@@ -1,7 +1,7 @@
 """Decode over a head-major paged cache."""
 
-from ....routing.operators.attention import CORE_PAGED_ATTENTION
-from .._calls import AnyTensor, attention_output, submit
+from infinishim.compat.infinicore._calls import AnyTensor, attention_output, submit
+from infinishim.routing.operators.attention import CORE_PAGED_ATTENTION
 
 
 def paged_attention(

@@ -1,7 +1,7 @@
 """Prefill over a head-major paged cache."""
 
-from ....routing.operators.attention import CORE_PAGED_ATTENTION_PREFILL
-from .._calls import AnyTensor, attention_output, submit
+from infinishim.compat.infinicore._calls import AnyTensor, attention_output, submit
+from infinishim.routing.operators.attention import CORE_PAGED_ATTENTION_PREFILL
 
 
 def paged_attention_prefill(

@@ -1,7 +1,7 @@
 """The write to a head-major paged cache."""
 
-from ....routing.operators.attention import CORE_PAGED_CACHING
-from .._calls import AnyTensor, submit
+from infinishim.compat.infinicore._calls import AnyTensor, submit
+from infinishim.routing.operators.attention import CORE_PAGED_CACHING
 
 
 def paged_caching(

@@ -1,14 +1,14 @@
 """Stands in for `infinicore.nn.functional`."""
 
-from ..._scope import out_of_scope
-from .linear_attention import (
+from infinishim.compat.infinicore._scope import out_of_scope
+from infinishim.compat.infinicore.nn.functional.linear_attention import (
     causal_conv1d,
     chunk_gated_delta_rule,
     fused_gated_delta_net_gating,
     recurrent_gated_delta_rule,
 )
-from .random_sample import random_sample
-from .rope import RopeAlgo, rope
+from infinishim.compat.infinicore.nn.functional.random_sample import random_sample
+from infinishim.compat.infinicore.nn.functional.rope import RopeAlgo, rope
 
 __all__ = [
     "RopeAlgo",

@@ -6,9 +6,14 @@ Without indices the state has one row per request and is left as it is.
 
 import torch
 
-from .....core.errors import InvalidCallError
-from .....routing.operators.linear import CAUSAL_CONV1D, CHUNK_GATED_DELTA_RULE, GATING, RECURRENT_GATED_DELTA_RULE
-from ..._calls import AnyTensor, allocate, shape_of, submit
+from infinishim.compat.infinicore._calls import AnyTensor, allocate, shape_of, submit
+from infinishim.core.errors import InvalidCallError
+from infinishim.routing.operators.linear import (
+    CAUSAL_CONV1D,
+    CHUNK_GATED_DELTA_RULE,
+    GATING,
+    RECURRENT_GATED_DELTA_RULE,
+)
 
 
 def causal_conv1d(

@@ -2,8 +2,8 @@
 
 import torch
 
-from .....routing.operators.sampling import CORE_RANDOM_SAMPLE
-from ..._calls import AnyTensor, allocate, submit
+from infinishim.compat.infinicore._calls import AnyTensor, allocate, submit
+from infinishim.routing.operators.sampling import CORE_RANDOM_SAMPLE
 
 
 def random_sample(

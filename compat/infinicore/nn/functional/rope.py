@@ -3,9 +3,9 @@
 import enum
 from typing import Any
 
-from .....core.errors import InvalidCallError
-from .....routing.operators.rotary import CORE_ROPE
-from ..._calls import AnyTensor, allocate, shape_of, submit
+from infinishim.compat.infinicore._calls import AnyTensor, allocate, shape_of, submit
+from infinishim.core.errors import InvalidCallError
+from infinishim.routing.operators.rotary import CORE_ROPE
 
 
 class RopeAlgo(enum.IntEnum):

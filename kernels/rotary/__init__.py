@@ -1,5 +1,0 @@
-"""Turn pairs of each head's values by the angles of their token's position."""
-
-from .operation import Rotary
-
-__all__ = ["Rotary"]

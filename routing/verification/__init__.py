@@ -1,0 +1,1 @@
+"""Shadow verification: run a call again on an independent path, compare, and save what disagrees."""

@@ -1,0 +1,103 @@
+"""A module's text with its own line ends, and edits to it. What no edit covers stays byte for byte."""
+
+import ast
+import itertools
+import re
+from collections.abc import Iterable
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from infinishim.audit.scan.python import PythonScan, comments
+from infinishim.audit.scan.python_names import end, start
+from infinishim.audit.scan.source import unix_lines
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def lines_of(text: str) -> list[str]:
+    """Split as Python does, and not also at form feeds as `str.splitlines` does."""
+    return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+def _identifiers(tree: ast.AST) -> set[str]:
+    """Every name that is read or bound anywhere in `tree`."""
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            names.update(node.names)
+        elif not isinstance(node, ast.keyword):
+            names.update(getattr(node, key, "") for key in ("id", "arg", "name"))
+    return names
+
+
+def unused_name(wanted: str, taken: set[str]) -> str:
+    candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+    return next(name for name in candidates if name not in taken)
+
+
+class Document:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.scan = PythonScan(unix_lines(text))
+        self.identifiers = cache(_identifiers)
+        self._lines = lines_of(text)
+        self._starts = [0, *itertools.accumulate(map(len, self._lines))]
+        self.width = min(max(88, *(len(line.rstrip()) for line in self._lines)), 120)
+        """How long a line may be here."""
+
+    def start(self, node: ast.AST) -> int:
+        return self._offset(*start(node))
+
+    def end(self, node: ast.AST) -> int:
+        return self._offset(*end(node))
+
+    def _offset(self, line: int, bytes_in: int) -> int:
+        return self._starts[line - 1] + len(self._lines[line - 1].encode()[:bytes_in].decode())
+
+    def after_line(self, line: int) -> int:
+        return self._starts[line]
+
+    def source(self, node: ast.AST) -> str:
+        return self.text[self.start(node) : self.end(node)]
+
+    def lead(self, node: ast.AST) -> str:
+        """What stands before `node` on its line."""
+        return self.text[self._starts[start(node)[0] - 1] : self.start(node)]
+
+    def begins_a_line(self, node: ast.AST) -> bool:
+        """And not one that a backslash joins to the line above."""
+        above = self._lines[start(node)[0] - 2] if start(node)[0] > 1 else ""
+        return not self.lead(node).strip() and not above.rstrip("\r\n").endswith("\\")
+
+    def indent(self, node: ast.AST) -> str:
+        lead = self.lead(node)
+        return lead[: len(lead) - len(lead.lstrip())]
+
+    def newline(self, node: ast.AST) -> str:
+        """The line end in use at `node`."""
+        lines = self._lines[start(node)[0] - 1 :: -1]
+        return next((line[len(line.rstrip("\r\n")) :] for line in lines if line[-1] in "\r\n"), "\n")
+
+    @cached_property
+    def step(self) -> str:
+        """One level of indentation."""
+        bodies = (getattr(node, "body", None) for node in self.scan.tree.body)
+        return next(filter(None, (self.indent(body[0]) for body in bodies if body)), "    ")
+
+    @cached_property
+    def comments(self) -> list[Edit]:
+        found = ((self._starts[t.start[0] - 1] + t.start[1], t.string) for t in comments(unix_lines(self.text)))
+        return [Edit(offset, offset + len(text), text) for offset, text in found]
+
+    def edited(self, edits: Iterable[Edit]) -> str:
+        pieces, done = [], 0
+        for edit in sorted(edits, key=lambda edit: edit[:2]):
+            pieces += [self.text[done : edit.start], edit.text]
+            done = edit.end
+        return "".join([*pieces, self.text[done:]])

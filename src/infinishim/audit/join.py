@@ -1,0 +1,147 @@
+"""Join the scan's sites with the ledger's records, and judge them against a target."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from infinishim.audit.evidence import is_legacy, total
+from infinishim.audit.locate import Locator, inside
+from infinishim.audit.model import Audit, Site, relative
+from infinishim.audit.scan import Scan
+from infinishim.audit.text import count
+from infinishim.core.call import Call
+from infinishim.core.decision import Decision
+from infinishim.core.reasons import Reason
+from infinishim.routing.catalogue import CATALOGUE
+from infinishim.routing.ledger.records import Reading, Record
+
+TOO_MANY_LAYOUTS = Reason(
+    "too-many-layouts",
+    "the site had more layouts than the ledger lists; needs each one listed",
+    "record shorter runs, each in a process of its own",
+)
+
+
+def _refusal(reason: Reason) -> Decision:
+    return Decision("legacy", None, {"canonical": (reason,)})
+
+
+def _on_target(records: Sequence[Record], target: str, finite_cache: bool) -> list[Record]:
+    """The records, with the decisions that `target` would make. Only this needs torch."""
+    from infinishim.canonical.targets import target_named
+    from infinishim.routing.explaining import replay
+
+    @functools.cache
+    def decide(call: Call) -> Decision:
+        try:
+            return replay(call, target, finite_cache=finite_cache)
+        except (ValueError, ArithmeticError, LookupError, TypeError) as error:
+            message = f"this release cannot replay the recorded call ({error}); needs a new record"
+            return _refusal(Reason("unreplayable", message, "run the program again"))
+
+    def judged(record: Record) -> Record:
+        decision = decide(record.call)
+        proves_nothing = record.mixed and decision.route == "canonical"
+        return replace(record, decision=_refusal(TOO_MANY_LAYOUTS) if proves_nothing else decision)
+
+    target_named(target)
+    return [judged(record) for record in records]
+
+
+def _site_of(record: Record, sites: Sequence[Site]) -> Site | None:
+    """The innermost call of the record's operator that spans its line."""
+    fitting = [
+        site
+        for site in sites
+        if site.finding and site.entry.qualified == record.call.operator and (
+            site.line <= record.line <= site.finding.last_line
+            or any(record.line in lines for lines in site.finding.also_at)
+        )
+    ]  # fmt: skip
+    return max(fitting, key=lambda site: (site.use != "reference", site.line), default=None)
+
+
+class _Join:
+    def __init__(self, scan: Scan) -> None:
+        self.scan = scan
+        self.notices: list[str] = []
+        self._in_source = {
+            path: [Site(path, finding.line, finding.entry, finding, file) for finding in file.findings.sites]
+            for path, file in scan.files.items()
+        }
+        self._at_run_time: dict[tuple[str, int, str], Site] = {}
+
+    def sites(self) -> list[Site]:
+        sites = [site for sites in self._in_source.values() for site in sites]
+        return sorted([*sites, *self._at_run_time.values()], key=lambda site: (site.path, site.line))
+
+    def add(self, records: Sequence[Record]) -> None:
+        locator = Locator(self.scan)
+        versions = defaultdict(list)
+        for record in records:
+            if path := locator.locate(record.path, record.root, record.source):
+                versions[path, record.source].append(record)
+            else:
+                self._add_unscanned(record)
+        outdated: dict[str, list[Record]] = defaultdict(list)
+        for (path, source), group in versions.items():
+            sites = [_site_of(record, self._in_source.get(path, ())) for record in group]
+            if source not in ("", locator.digest(path)) and not all(sites):
+                outdated[path] += group
+                continue
+            for record, site in zip(group, sites, strict=True):
+                (site or self._run_time_site(path, record)).records.append(record)
+        for path, group in sorted(outdated.items()):
+            self.notices.append(
+                f"{relative(path, self.scan.walk.root)} has changed, so {count(total(group).calls, 'call')} "
+                "recorded at its old lines went uncounted; run it again to record the new ones"
+            )
+
+    def _add_unscanned(self, record: Record) -> None:
+        walk, path = self.scan.walk, record.path
+        if not os.path.exists(path) and (parts := inside(path, record.root)):
+            path = "/".join(parts)  # so that the checkouts of several hosts count as one
+        if not walk.is_excluded(os.path.join(walk.root, path)):
+            self._run_time_site(path, record).records.append(record)
+
+    def _run_time_site(self, path: str, record: Record) -> Site:
+        site = Site(path, record.line, CATALOGUE[record.call.operator], file=self.scan.files.get(path))
+        return self._at_run_time.setdefault((path, record.line, record.call.operator), site)
+
+
+def _scan_notices(scan: Scan) -> list[str]:
+    root = scan.walk.root
+    notices = [f"{relative(path, root)} is {what}; skipped" for path, what in sorted(scan.walk.skipped.items())]
+    for path, file in scan.files.items():
+        notices += [
+            f"{relative(path, root)}:{line}: {name} is not traced to infini.ops; not counted"
+            for line, name in file.findings.untraced
+        ]
+    return notices if scan.paths else [*notices, "no Python or C++ file was found"]
+
+
+def _ledger_notices(reading: Reading) -> list[str]:
+    notices = list(reading.notices)
+    if not reading.records:
+        notices.append("the ledger holds no calls")
+    for record in reading.records:
+        if record.call.operator not in CATALOGUE:
+            notices.append(f"the ledger names {record.call.operator}, which this release does not know; skipped")
+        elif record.figures.mismatches and not is_legacy(record):
+            notices.append(
+                f"{record.path}:{record.line}: {record.call.operator} failed verification in "
+                f"{count(record.figures.mismatches, 'call')}, with a worst error of {record.figures.worst_error:.2g}"
+            )
+    return list(dict.fromkeys(notices))
+
+
+def join(scan: Scan, reading: Reading | None = None, target: str | None = None, finite_cache: bool = False) -> Audit:
+    records = list(filter(is_legacy, reading.records)) if reading else []
+    joined = _Join(scan)
+    joined.add(records if target is None else _on_target(records, target, finite_cache))
+    notices = [*_scan_notices(scan), *(_ledger_notices(reading) if reading else ()), *joined.notices]
+    if target is not None and reading is None:
+        notices.append(f"there are no calls to replay on {target}; pass --ledger")
+    return Audit(scan, joined.sites(), notices, reading is not None, target)

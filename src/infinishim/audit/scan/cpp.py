@@ -1,0 +1,266 @@
+"""Find the legacy operators that a C++ file uses. Every branch of the preprocessor is read but `#if 0`."""
+
+import bisect
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+from infinishim.audit.scan.cpp_lexer import END_OF_DIRECTIVE, tokenize
+from infinishim.audit.scan.cpp_scopes import Alias, Name, Scope, class_head, name_ending_at
+from infinishim.audit.scan.findings import EXCUSE, LEGACY, Comment, Finding, Findings, Mention, Use, excuse
+from infinishim.routing.catalogue import Entry
+
+_OPS = ("infini", "ops")
+_CORE = ("infinicore", "op")
+
+
+def _words(entry: Entry) -> tuple[str, ...]:
+    return (entry.class_name,) if entry.kind == "deprecated" else (entry.name, f"{entry.name}_", entry.cpp_class)
+
+
+WORDS = {word: entry for entry in LEGACY for word in _words(entry)}
+
+_STEMS = "|".join(entry.name for entry in LEGACY if entry.kind == "entry-point")
+_LEGACY_HEADER = re.compile(rf"_infinilm\b.*\.\w+[\">]$|infinicore/ops/({_STEMS})\.hpp")
+_METHODS = {"deprecated": ("Call", "Make"), "entry-point": ("execute",)}
+_BEFORE_AN_EXPRESSION = frozenset(("return", "co_return", "co_await", "else", "do", "new", "throw", "case"))
+_LONGEST = 500
+"""Tokens in a statement's head or an argument list. Broken source must not make the scan quadratic."""
+
+
+class CppScan:
+    """Of one file, whose lines end in "\\n"."""
+
+    def __init__(self, text: str) -> None:
+        self.findings = Findings()
+        self._tokens, self._offsets, comments = tokenize(text + "\n")
+        self._lines = text.split("\n")
+        self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self._lines)]
+        self._scopes = [Scope("namespace")]
+        self._branches: list[int] = []  # the depth of braces at each open #if
+        self._aliases: list[tuple[Alias, Entry]] = []
+        self._in_directive = False
+        self._statement = 0  # the index of its first token
+        self._brace = (0, 0)  # the index of the last "{", and of the statement that it stands in
+        self._walk()
+        for alias, entry in self._aliases:  # one that this file never uses is there for the files that include it
+            if alias.is_used:
+                self._include(alias.at)
+            else:
+                self._add(entry, alias.at, alias.at, None)
+        self.findings.sites.sort(key=lambda site: (site.line, site.column))
+        excuse(self.findings.sites, [self._comment(*each) for each in comments if EXCUSE.search(each[1])])
+
+    def _walk(self) -> None:
+        resume = 0
+        for at, token in enumerate(self._tokens):
+            if at < resume:
+                continue
+            if token in WORDS or token in self._scopes[-1].aliases:
+                self._name(at)
+            elif token in ("{", "}", ";") and not self._in_directive:
+                if token == "{":
+                    self._scopes.append(self._scopes[-1].enter(self._head(at)))
+                    self._brace = (at, self._statement)
+                elif token == "}" and len(self._scopes) > 1:
+                    self._leave()
+                self._statement = self._brace[1] if token == "}" and self._closes_a_value(at) else at + 1
+            elif token in ("using", "typedef", "namespace"):
+                resume = self._declaration(at)
+            elif token[0] == "#" and not self._in_directive and len(token) > 1:
+                resume = self._directive(at)
+            elif token == END_OF_DIRECTIVE:
+                self._in_directive = False
+                self._statement = at + 1
+
+    def _closes_a_value(self, at: int) -> bool:
+        """Such as a default argument or a member's initialiser, after which a function's head goes on."""
+        is_flat = self._statement == self._brace[0] + 1
+        return is_flat and self._scopes[-1].kind != "code" and self._token(at + 1) in (")", ",", "{")
+
+    def _head(self, at: int) -> list[str]:
+        return self._tokens[max(self._statement, at - _LONGEST) : at]
+
+    def _token(self, at: int) -> str:
+        return self._tokens[at] if 0 <= at < len(self._tokens) else ";"
+
+    def _leave(self) -> None:
+        inner = self._scopes.pop()
+        if inner.kind != "code":  # its aliases can be reached from outside, by a qualified name or a method
+            self._change(aliases={**inner.aliases, **self._scopes[-1].aliases})
+
+    def _change(self, **changes: Any) -> None:
+        self._scopes[-1] = dataclasses.replace(self._scopes[-1], **changes)
+
+    def _directive(self, at: int) -> int:
+        """Returns the index at which to read on."""
+        self._in_directive = True
+        directive = self._tokens[at]
+        if directive == "#include" and _LEGACY_HEADER.search("".join(self._until(at, END_OF_DIRECTIVE))):
+            self._include(at)
+        elif directive.startswith("#if"):
+            self._branches.append(len(self._scopes))
+        elif directive.startswith("#el") and self._branches:  # each branch may open the same brace
+            del self._scopes[self._branches[-1] :]
+        elif directive == "#endif" and self._branches:
+            self._branches.pop()
+        if directive in ("#if", "#elif") and self._tokens[at + 1 : at + 3] == ["0", END_OF_DIRECTIVE]:
+            self._in_directive = False
+            return self._end_of_branch(at)
+        return at
+
+    def _end_of_branch(self, at: int) -> int:
+        """The index of the directive that ends the branch which opens at `at`."""
+        depth = 0
+        for index in range(at + 1, len(self._tokens)):
+            token = self._tokens[index]
+            if not depth and token.startswith(("#el", "#endif")):
+                return index
+            depth += token.startswith("#if") - (token == "#endif")
+        return len(self._tokens)
+
+    def _until(self, at: int, last: str) -> list[str]:
+        """The tokens after `at`, up to `last`."""
+        return list(itertools.takewhile(last.__ne__, map(self._token, range(at + 1, at + 64))))
+
+    def _declaration(self, at: int) -> int:
+        """Note an alias or a `using namespace`. Returns the index at which to read on."""
+        words, scope = self._until(at, ";"), self._scopes[-1]
+        last = at + len(words)
+        if self._tokens[at] == "typedef":
+            last -= 1
+            alias, first = self._token(last + 1), at + 1
+        elif words[1:2] == ["="]:
+            alias, first = words[0], at + 3
+        elif self._tokens[at] == "using":
+            alias, first = self._token(last), at + 1 + (words[:1] == ["namespace"])
+        else:
+            return at
+        if last < first or not self._token(last).isidentifier():
+            return at
+        name, start = name_ending_at(self._tokens, last)
+        if start != first or name[-2:-1] == name[-1:]:  # the latter inherits constructors
+            return at
+        name = scope.expand(name)
+        if words[0] == "namespace":
+            self._change(opened=(*scope.opened[-16:], *scope.candidates(name)[: len(scope.namespace) + 1]))
+            return last + 1
+        entry = self._entry(name)
+        if entry and not self._is_inside(entry):
+            made = Alias((_OPS if entry.kind == "deprecated" else _CORE) + name[-1:], last)
+            self._aliases.append((made, entry))
+            self._change(aliases={**scope.aliases, alias: made})
+        elif not {*_OPS, *_CORE}.isdisjoint(name[-1:]) or alias in scope.aliases or alias in WORDS:
+            self._change(aliases={**scope.aliases, alias: Alias(name, last)})
+        return at + len(words) + 1
+
+    def _entry(self, name: Name) -> Entry | None:
+        entry = WORDS.get(name[-1])
+        if entry is None:
+            return None
+        home = _OPS if entry.kind == "deprecated" else _CORE
+        # A header may hold the `using namespace`. Only an entry point's bare name is too common to take on trust.
+        if name[:-1] == home[1:] or (len(name) == 1 and entry.kind == "deprecated"):
+            return entry
+        return entry if (*home, name[-1]) in self._scopes[-1].candidates(name) else None
+
+    def _is_inside(self, entry: Entry) -> bool:
+        """Whether this is the operator's own definition, or that of a backend derived from it."""
+        scope = self._scopes[-1]
+        at_home = entry.kind == "deprecated" or scope.namespace[:2] == _CORE or scope.owners >= set(_CORE)
+        return at_home and not scope.owners.isdisjoint(_words(entry))
+
+    def _name(self, at: int) -> None:
+        scope = self._scopes[-1]
+        written, first = name_ending_at(self._tokens, at)
+        before = self._token(first - 1)
+        if before in (".", "->", "~", "namespace"):
+            return
+        is_alias = written[-1] in scope.aliases and (len(written) == 1 or written[-1] not in WORDS)
+        name = scope.expand(written[-1:] if is_alias else written)
+        if name[-1] not in WORDS:
+            return
+        entry, word = WORDS[name[-1]], name[-1]
+        after = at + 1
+        if self._token(after) == ">" and self._token(first - 2) == "Operator":  # Operator<X>::Call
+            after += 1
+            first = name_ending_at(self._tokens, first - 2)[1]
+        is_method = self._token(after) == "::" and self._token(after + 1) in _METHODS[entry.kind]
+        after += 2 * is_method
+        opening = self._arguments_after(after)
+        if not self._entry(name):
+            if is_method and entry.kind == "deprecated":
+                self.findings.untraced.append(Mention(self._place(at)[0], "::".join(written)))
+        elif self._is_use(entry, word, first, after, is_method, opening):
+            self._add(entry, first, at, opening)
+
+    def _is_use(self, entry: Entry, word: str, first: int, after: int, is_method: bool, opening: int | None) -> bool:
+        """As opposed to a declaration, a definition, or a namespace or variable of the same name."""
+        before, following = self._token(first - 1), self._token(after)
+        in_code = self._in_directive or self._scopes[-1].kind == "code"
+        is_bare = "::" not in self._tokens[first:after]
+        after_type = before == ">" or (before.isidentifier() and before not in _BEFORE_AN_EXPRESSION)
+        if before in ("*", "&"):  # operators in an expression, and part of a type elsewhere
+            head = self._head(first)
+            after_type = "template" in head or ("=" not in head and "return" not in head and "if" not in head)
+        if opening is not None and after_type and (not in_code or is_bare or before == "void"):
+            return False
+        if entry.kind == "deprecated" and is_method:
+            return True
+        if self._is_inside(entry):
+            return False
+        if entry.kind == "deprecated":
+            head = self._head(after)
+            is_member = following == "::" and (not in_code or self._token(after + 1) == word)
+            is_specialised = not in_code and "Operator" in head
+            return not (is_member or is_specialised or class_head(head) is not None or before == "::")
+        if word == entry.cpp_class:
+            return is_method
+        return following != "::" and (opening is not None or not is_bare)
+
+    def _arguments_after(self, at: int) -> int | None:
+        """The index of the bracket that opens a call here, past any template arguments."""
+        if self._token(at) == "<":
+            depth = 0
+            for index in range(at, at + 64):
+                depth += {"<": 1, ">": -1}.get(self._token(index), 0)
+                if not depth:
+                    at = index + 1
+                    break
+        return at if self._token(at) == "(" else None
+
+    def _add(self, entry: Entry, first: int, last: int, opening: int | None) -> None:
+        arguments = ""
+        if opening is not None:
+            depth = 0
+            for last in range(opening, min(opening + _LONGEST, len(self._tokens))):
+                depth += {"(": 1, ")": -1}.get(self._tokens[last], 0)
+                if not depth:
+                    break
+            arguments = _joined(self._tokens[opening + 1 : last])
+        line, column = self._place(first)
+        use: Use = "reference" if opening is None else "call"
+        self.findings.sites.append(Finding(entry, use, line, column, self._place(last)[0], arguments))
+
+    def _include(self, at: int) -> None:
+        line = self._place(at)[0]
+        self.findings.includes.append(Mention(line, self._lines[line - 1].strip()))
+
+    def _place(self, at: int) -> tuple[int, int]:
+        return self._position(self._offsets[at])
+
+    def _position(self, offset: int) -> tuple[int, int]:
+        line = bisect.bisect_right(self._starts, offset)
+        return line, offset - self._starts[line - 1] + 1
+
+    def _comment(self, offset: int, text: str) -> Comment:
+        line = self._position(offset)[0]
+        alone = self._lines[line - 1].strip() == text.partition("\n")[0].strip()
+        return Comment(line, line + text.count("\n"), alone)
+
+
+def _joined(tokens: list[str]) -> str:
+    """With a space after each comma and between words, and no other."""
+    pairs = itertools.pairwise(["", *tokens])
+    return "".join(" " * (a == "," or (a[-1:].isalnum() and b[0].isalnum())) + b for a, b in pairs)

@@ -1,0 +1,302 @@
+"""What the names in a Python module stand for, as far as imports and plain assignments tell."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from infinishim.audit.scan.spellings import starred
+
+Position = tuple[int, int]
+Stretch = tuple[Position, Position]
+
+_END = (1 << 30, 0)
+_EVERYWHERE = ((0, 0), _END)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_SCOPES = {*_FUNCTIONS, *_COMPREHENSIONS, ast.ClassDef}
+_BINDERS = {
+    ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar, ast.Import,
+    ast.ImportFrom, ast.Global, ast.Nonlocal,
+}  # fmt: skip
+_BLOCKS = ("body", "orelse", "finalbody")
+_LEAVES = ("ctx", "op")
+_IMPORTERS = ("importlib.import_module", "pytest.importorskip")
+
+
+class Meaning(NamedTuple):
+    name: str
+    """Dotted, from the top-level package; empty if unknown."""
+    origin: ast.AST | None = None
+    """The expression that first spelled it."""
+    called_at: ast.Call | None = None
+    """Set if the value is not the thing named, but what this call of it returned."""
+
+
+_UNKNOWN = frozenset({Meaning("")})
+
+
+class Binding(NamedTuple):
+    after: Position
+    block: Stretch | None
+    """The stretch of source in which it is sure to have happened; None if there is none."""
+    value: ast.expr | str | None
+    """An expression, a dotted name, or None if unknown."""
+    node: ast.AST
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether another function makes it, and so any call may."""
+        return self.after == (0, 0) and self.block is None
+
+
+@dataclass(eq=False)
+class Scope:
+    node: ast.AST
+    parent: "Scope | None" = None
+    bindings: dict[str, list[Binding]] = field(default_factory=lambda: defaultdict(list))
+    owners: dict[str, "Scope"] = field(default_factory=dict)
+    """Where the names that it declares global or nonlocal live."""
+
+
+def start(node: ast.AST) -> Position:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def end(node: ast.AST) -> Position:
+    return getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0)
+
+
+def _is_own_attribute(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in ("self", "cls")
+
+
+def _literal(call: ast.Call, at: int) -> str | None:
+    value = getattr(call.args[at], "value", None) if len(call.args) > at else None
+    return value if isinstance(value, str) else None
+
+
+def last_word(node: ast.AST) -> str:
+    """Of a name, an attribute or a `getattr` with a literal; else empty."""
+    if type(node) is ast.Call:
+        return (_literal(node, 1) or "") if getattr(node.func, "id", None) == "getattr" else ""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _last_words(value: ast.expr | str) -> list[str]:
+    """Of each expression that `value` may be, or be made by."""
+    if isinstance(value, str):
+        return [value.rpartition(".")[2]]
+    if isinstance(value, ast.IfExp | ast.BoolOp):
+        choices = value.values if isinstance(value, ast.BoolOp) else (value.body, value.orelse)
+        return [word for choice in choices for word in _last_words(choice)]
+    return [last_word(value), *(_last_words(value.func) if isinstance(value, ast.Call) else ())]
+
+
+class Names:
+    """One module's scopes and bindings.
+
+    Attributes:
+        parents: Of every node but the module.
+        reads: The scope of each name, attribute and call that the module evaluates.
+    """
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.module = Scope(tree)
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self.reads: dict[ast.AST, Scope] = {}
+        self.imports: list[ast.Import | ast.ImportFrom] = []
+        self._assigned: list[tuple[str, ast.expr | str]] = []
+        self._meanings: dict[ast.AST, frozenset[Meaning]] = {}
+        self._visit(tree, self.module, _EVERYWHERE)
+
+    def meanings(self, node: ast.AST) -> frozenset[Meaning]:
+        """All that an expression may stand for."""
+        if node not in self._meanings:
+            self._meanings[node] = _UNKNOWN  # ends a cycle of aliases
+            self._meanings[node] = frozenset(self._evaluate(node))
+        return self._meanings[node]
+
+    def bindings(self, name: str, at: ast.AST) -> list[Binding]:
+        """Those of `name` that may be in force where `at` is evaluated."""
+        scope: Scope | None = self.reads[at]
+        position = start(at)
+        while scope is not None:
+            if name in scope.bindings and (scope is self.reads[at] or not isinstance(scope.node, ast.ClassDef)):
+                found = _in_force(scope.bindings[name], position)
+                if found or not isinstance(scope.node, ast.ClassDef):
+                    return found or scope.bindings[name]
+            if not isinstance(scope.node, ast.ClassDef):
+                position = _END  # a function runs later, when the scopes around it have bound their names
+            scope = scope.parent
+        return []
+
+    def bindings_of(self, node: ast.AST) -> list[Binding]:
+        """Of a name or an attribute of `self`; none for any other expression."""
+        if isinstance(node, ast.Name):
+            return self.bindings(node.id, node)
+        if _is_own_attribute(node) and (owner := _class_around(self.reads.get(node))):
+            return [each for key in (last_word(node), f".{last_word(node)}") for each in owner.bindings.get(key, ())]
+        return []
+
+    def carriers(self, words: Set[str]) -> set[str]:
+        """These words, and each name or attribute of `self` that an import or assignment may make stand for one."""
+        found = set(words)
+        spelled = [(name, _last_words(value)) for name, value in self._assigned]
+        while more := {name for name, sources in spelled if name not in found and not found.isdisjoint(sources)}:
+            found |= more
+        return found
+
+    def is_aliased(self, node: ast.AST) -> bool:
+        """Whether the expression is assigned to names that `meanings` follows."""
+        parent = self.parents[node]
+        if isinstance(parent, ast.BoolOp) or (isinstance(parent, ast.IfExp) and node is not parent.test):
+            return self.is_aliased(parent)
+        if isinstance(parent, ast.Tuple):
+            parent = self.parents[parent]
+        if not isinstance(parent, ast.Assign | ast.AnnAssign):
+            return False
+        targets = parent.targets if isinstance(parent, ast.Assign) else [parent.target]
+        leaves = [leaf for target in targets for leaf in getattr(target, "elts", [target])]
+        return all(isinstance(leaf, ast.Name) or _is_own_attribute(leaf) for leaf in leaves)
+
+    def _evaluate(self, node: ast.AST) -> Iterable[Meaning]:
+        if isinstance(node, ast.Name) or _is_own_attribute(node):
+            return self._values(self.bindings_of(node), node)
+        if isinstance(node, ast.Attribute):
+            return self._member(node.value, node.attr, node)
+        if isinstance(node, ast.Call):
+            if getattr(node.func, "id", None) == "getattr" and (attribute := _literal(node, 1)):
+                return self._member(node.args[0], attribute, node)
+            callees = [each for each in self.meanings(node.func) if each.name and not each.called_at]
+            if (module := _literal(node, 0)) and any(each.name in _IMPORTERS for each in callees):
+                return [Meaning(module, node)]
+            return [each._replace(called_at=node) for each in callees] or _UNKNOWN
+        if isinstance(node, ast.IfExp):
+            return self.meanings(node.body) | self.meanings(node.orelse)
+        if isinstance(node, ast.BoolOp):
+            return [meaning for value in node.values for meaning in self.meanings(value)]
+        return () if isinstance(node, ast.Constant) and node.value is None else _UNKNOWN
+
+    def _member(self, owner: ast.AST, attribute: str, node: ast.AST) -> list[Meaning]:
+        return [
+            Meaning(f"{each.name}.{attribute}", node) if each.name and not each.called_at else Meaning("")
+            for each in self.meanings(owner)
+        ]
+
+    def _values(self, bindings: list[Binding], node: ast.AST) -> Iterable[Meaning]:
+        if not bindings:
+            yield from _UNKNOWN
+        for binding in bindings:
+            if isinstance(binding.value, ast.expr):
+                yield from self.meanings(binding.value)
+            else:
+                yield Meaning(binding.value, node) if binding.value else Meaning("")
+
+    def _visit(self, node: ast.AST, scope: Scope, block: Stretch) -> None:
+        """Most of a scan's time goes here, so the commonest nodes take the shortest way."""
+        kind = type(node)
+        if kind is ast.Name or kind is ast.Attribute or kind is ast.Call:
+            context = type(getattr(node, "ctx", None))
+            if context is ast.Store:
+                self._note_assignment(node, scope, block)
+            elif context is not ast.Del:
+                self.reads[node] = scope
+            if kind is ast.Name:
+                return
+        elif kind in _BINDERS:
+            self._note(node, scope, block)
+        inner = self._open(node, scope) if kind in _SCOPES else None
+        for key in node._fields:
+            children = getattr(node, key, None)
+            if type(children) is not list:
+                if key in _LEAVES or not isinstance(children, ast.AST):
+                    continue
+                children = [children]
+            where, stretch = scope, block
+            if inner and (key == "body" or kind in _COMPREHENSIONS):
+                where, stretch = inner, _EVERYWHERE
+            elif key in _BLOCKS and children and kind is not ast.Module and kind is not ast.With:
+                stretch = (start(children[0]), end(children[-1]))
+            for child in children:
+                if isinstance(child, ast.AST):
+                    self.parents[child] = node
+                    if type(child) is not ast.Constant:
+                        self._visit(child, where, stretch)
+
+    def _open(self, node: ast.AST, around: Scope) -> Scope:
+        scope = Scope(node, around)
+        if isinstance(node, _FUNCTIONS):
+            given = node.args
+            for parameter in filter(
+                None, (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)
+            ):
+                scope.bindings[parameter.arg].append(Binding((0, 0), _EVERYWHERE, None, parameter))
+        return scope
+
+    def _note(self, node: ast.AST, scope: Scope, block: Stretch) -> None:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            _bind(scope, node.name, Binding(end(node), block, None, node))
+        elif isinstance(node, ast.ExceptHandler | ast.MatchAs | ast.MatchStar) and node.name:
+            _bind(scope, node.name, Binding(start(node), None, None, node))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            self.imports.append(node)
+            for name, dotted in imported(node):
+                _bind(scope, name, Binding(end(node), block, dotted, node))
+                self._assigned.append((name, dotted))
+        elif isinstance(node, ast.Global | ast.Nonlocal) and scope.parent:
+            scope.owners.update(dict.fromkeys(node.names, self.module if type(node) is ast.Global else scope.parent))
+
+    def _note_assignment(self, target: ast.AST, scope: Scope, block: Stretch) -> None:
+        statement = parent = self.parents[target]
+        value = None
+        if isinstance(parent, ast.Tuple) and isinstance(outer := self.parents[parent], ast.Assign):
+            statement = outer
+            if isinstance(outer.value, ast.Tuple) and len(outer.value.elts) == len(parent.elts):
+                value = dict[ast.AST, ast.expr](zip(parent.elts, outer.value.elts, strict=True))[target]
+        elif isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+            if (value := parent.value) is None:
+                return
+        else:
+            statement = target
+        if value is not None:
+            self._assigned.append((last_word(target), value))
+        if isinstance(target, ast.Name):
+            _bind(scope, target.id, Binding(end(statement), block, value, statement))
+        elif isinstance(target, ast.Attribute) and _is_own_attribute(target) and (owner := _class_around(scope)):
+            owner.bindings[f".{target.attr}"].append(Binding((0, 0), None, value, statement))
+
+
+def imported(node: ast.Import | ast.ImportFrom) -> Iterable[tuple[str, str]]:
+    """The names that an import binds, each with what it stands for. Of a star, those that matter here."""
+    for alias in node.names:
+        if isinstance(node, ast.Import):
+            package = alias.name.partition(".")[0]
+            yield (alias.asname, alias.name) if alias.asname else (package, package)
+            continue
+        module = "." * node.level + (node.module or "")
+        if alias.name != "*":
+            yield alias.asname or alias.name, f"{module}.{alias.name}"
+        else:
+            yield from ((name, f"{module}.{name}") for name in starred(module))
+
+
+def _bind(scope: Scope, name: str, binding: Binding) -> None:
+    if name in scope.owners:
+        scope.owners[name].bindings[name].append(binding._replace(after=(0, 0), block=None))
+    else:
+        scope.bindings[name].append(binding)
+
+
+def _in_force(bindings: list[Binding], position: Position) -> list[Binding]:
+    earlier = [binding for binding in bindings if binding.after <= position]
+    sure = (each.after for each in earlier if each.block and each.block[0] <= position <= each.block[1])
+    latest = max(sure, default=(0, 0))
+    return [binding for binding in earlier if binding.after >= latest or binding.block is None]
+
+
+def _class_around(scope: Scope | None) -> Scope | None:
+    while scope is not None and not isinstance(scope.node, ast.ClassDef):
+        scope = scope.parent
+    return scope

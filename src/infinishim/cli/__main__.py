@@ -1,0 +1,3 @@
+from infinishim.cli.main import main
+
+main()

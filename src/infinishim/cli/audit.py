@@ -1,0 +1,89 @@
+"""`infinishim audit`: list every legacy call site, whether it can move, and what to change."""
+
+import atexit
+import enum
+import gc
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from infinishim.audit import baseline as baselines
+from infinishim.audit import reports
+from infinishim.audit.join import join
+from infinishim.audit.scan import scan
+from infinishim.audit.text import printable
+from infinishim.audit.writing import write_file
+from infinishim.cli.usage import bad_input, fail
+from infinishim.routing.ledger.records import read_ledgers
+
+
+class Format(str, enum.Enum):
+    terminal = "terminal"
+    json = "json"
+    markdown = "markdown"
+    sarif = "sarif"
+    html = "html"
+
+
+Paths = Annotated[list[Path], typer.Argument(help="Source files and folders.")]
+Ledgers = Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Recorded calls. May be repeated.")]
+Excludes = Annotated[
+    list[str] | None, typer.Option(metavar="PATTERN", help="Leave out, as in .gitignore. May be repeated.")
+]
+
+
+def command(
+    paths: Paths,
+    format: Annotated[Format, typer.Option(help="Of the report.")] = Format.terminal,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write it here.")] = None,
+    ledger: Ledgers = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Replay the calls on a provider, such as fa2, or on infiniops.")
+    ] = None,
+    finite_cache: Annotated[
+        bool, typer.Option("--finite-cache", help="For --target: promise no NaN in unused slots.")
+    ] = False,
+    exclude: Excludes = None,
+    baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="Exit 1 on a site not listed here.")] = None,
+    write_baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="List today's sites here.")] = None,
+) -> None:
+    """List the legacy call sites in Python and C++ sources, and say what blocks each."""
+    if finite_cache and target is None:
+        fail("--finite-cache changes how calls are replayed; needs --target")
+    gc.set_threshold(50_000)  # syntax trees are many objects, and hold no cycles
+    atexit.register(gc.freeze)  # spares the slow last garbage collection
+    with bad_input():
+        accepted = baselines.load(baseline) if baseline else None
+        reading = read_ledgers(*ledger) if ledger else None
+        audit = join(scan(paths, exclude or ()), reading, target, finite_cache)
+        for path in filter(None, (output, write_baseline)):
+            if os.path.abspath(path) in audit.scan.paths:
+                fail(f"{path} is one of the scanned sources; needs another name")
+        report = reports.Report(audit, baselines.compare(audit, accepted) if accepted else None)
+        if output:
+            write_file(output, _rendered(format, report))
+        if write_baseline:
+            write_file(write_baseline, baselines.dump(audit))
+    remarks = [f"Wrote the baseline {write_baseline}"] if write_baseline else []
+    if output is None and format is Format.terminal:
+        reports.write(format.value, report, sys.stdout)
+    else:  # what a person must not miss goes to stderr as well
+        remarks += [*(f"notice: {notice}" for notice in audit.notices), report.verdict]
+        if output:
+            remarks.append(f"{report.headline}. Wrote {output}")
+        else:
+            typer.echo(_rendered(format, report).encode(), nl=False)  # UTF-8, whatever the locale
+    for remark in filter(None, remarks):
+        print(printable(remark), file=sys.stderr)
+    if report.comparison and report.comparison.failed:
+        raise typer.Exit(1)
+
+
+def _rendered(format: Format, report: reports.Report) -> str:
+    document = io.StringIO()
+    reports.write(format.value, report, document)
+    return document.getvalue()

@@ -1,0 +1,36 @@
+"""The `infinishim` command. Each subcommand is the function `command` of the module of its name."""
+
+import importlib
+import sys
+
+import typer
+
+from infinishim.cli.usage import HandOver
+
+COMMANDS = ("run", "audit", "migrate", "info", "bench", "plan", "replay")
+
+
+def build(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def infinishim() -> None:
+        """Carry InfiniTensor's legacy *_infinilm operators across to the canonical ones."""
+
+    for name in names:
+        module = importlib.import_module(f"{__package__}.{name}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    return app
+
+
+def main() -> None:
+    # Only the chosen subcommand is imported, so that none waits for another's libraries.
+    chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
+    excepthook = sys.excepthook
+    try:
+        build(chosen or COMMANDS)(prog_name="infinishim")
+        return
+    except HandOver as handed:
+        start = handed.start
+    sys.excepthook = excepthook
+    start()

@@ -1,0 +1,1 @@
+"""Plain data: call descriptions, reasons, errors and the policy. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Operations, with their Triton and torch implementations. Both routes share them, and they know neither API."""

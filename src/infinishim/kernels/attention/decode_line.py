@@ -1,0 +1,92 @@
+"""How decode shares out its work, on the device and from the lengths alone.
+
+An item is up to `SPAN` queries of one sequence. The keys of all items are laid end to end on a line that
+counts in steps of `2 ** grain` keys, and each worker takes an equal stretch. A gap between sequences
+stands for the time it takes to start on one. An empty sequence takes one step, so that it is visited.
+"""
+
+import triton
+import triton.language as tl
+
+from infinishim.kernels.attention.common import key_range, query_range
+
+_SCAN = tl.constexpr(256)
+"""Sequences whose lengths are read at once."""
+
+
+@triton.jit
+def measure(
+    seq: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, longest: tl.tensor,
+    kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
+    leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
+    window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """A sequence's queries, the keys that any of them sees, and the steps of one item and of all.
+
+    A sequence of more than `longest` queries counts as empty.
+    """
+    q_start, q_count = query_range(seq, cu_q, cu_q_step, q_len)
+    if longest is not None:
+        q_count = tl.where(q_count > longest, 0, q_count)
+    origin, first, end = key_range(
+        seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
+    )
+    if cu_q is not None:
+        end = tl.where(q_count > 0, end, first)
+    if window_left is not None:
+        first = tl.maximum(first, tl.maximum(end - q_count, 0) - window_left)
+    items = (tl.maximum(q_count, 1) - 1) // SPAN + 1
+    if cu_q is not None:
+        # The host cannot bound this line, since offsets that fall give several sequences the same queries.
+        items = items.to(tl.int64)
+    steps = tl.where(first < end, ((end - 1) >> grain) - (first >> grain) + 1, 1)
+    return q_start, q_count, origin, first, end, steps, steps * items
+
+
+@triton.jit
+def find_stretch(
+    worker: tl.tensor, workers: tl.tensor, batch: tl.tensor, gap: tl.tensor,
+    cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, longest: tl.tensor, kv_lens: tl.tensor,
+    kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
+    leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
+    window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """Every worker's share, where this one's starts and stops, its first sequence and where that starts."""
+    lengths = tl.zeros([_SCAN], tl.int32)
+    if cu_q is not None:
+        lengths = lengths.to(tl.int64)
+    scanned = worker * 0
+    while scanned < batch:
+        seqs = scanned + tl.arange(0, _SCAN)
+        _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
+            tl.minimum(seqs, batch - 1), cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k,
+            cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
+        )  # fmt: skip
+        lengths += tl.where(seqs < batch, seq_steps + gap, 0)
+        scanned += _SCAN
+    line = tl.sum(lengths) - gap
+    share = (line + workers - 1) // workers
+    at = worker * share
+    stop = tl.minimum(at + share, line)
+
+    seq, seq_at, searching = worker * 0, at * 0, (at < stop) & (batch > 1)
+    while searching:
+        if batch > _SCAN:  # Otherwise `lengths` holds each sequence's own already.
+            _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
+                tl.minimum(seq + tl.arange(0, _SCAN), batch - 1), cu_q, cu_q_step, q_len, longest, kv_lens,
+                kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
+                grain, SPAN, PACKED,
+            )  # fmt: skip
+            lengths = seq_steps + gap
+        passed = seq_at + tl.cumsum(lengths, 0) - gap <= at
+        count = tl.sum(passed.to(tl.int32))
+        seq += count
+        seq_at += tl.sum(tl.where(passed, lengths, 0))
+        searching = count == _SCAN
+    return share, tl.maximum(at, seq_at), stop, seq, seq_at
+
+
+@triton.jit
+def key_at(first: tl.tensor, steps: tl.tensor, grain: tl.tensor) -> tl.tensor:
+    """The key at which an item that begins with key `first` has gone `steps` steps."""
+    return ((first >> grain) + steps.to(tl.int32)) << grain
