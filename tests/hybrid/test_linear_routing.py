@@ -113,7 +113,8 @@ def test_verification_catches_a_state_that_is_never_written(monkeypatch):
 def test_verification_copies_only_the_touched_slots_when_rows_name_the_initial_ones():
     case = conv_case(2, 3, None, None, [7, 5])
     args = *(case[name] for name in ("qkv", "conv_state", "weight", "bias")), None, None, indices([7, 5]), case["qkv"]
-    assert torch.equal(CompactCopy(CAUSAL_CONV1D.describe(args)[1], args).copy_of(args)[1], case.state[[0, 1, 5, 7]])
+    copies = CompactCopy(CAUSAL_CONV1D.operator.describe(args)[1], args).copy_of(args)
+    assert torch.equal(copies[1], case.state[[0, 1, 5, 7]])
     with policy(verify=1.0, on_mismatch="raise"):
         case.check(F.causal_conv1d)
 
@@ -169,7 +170,7 @@ def simulated_fla(monkeypatch):
 def chunk_call(q, k, v, g, beta, initial_state, use_qk_l2norm, cu_seqlens, **slots):
     """The route's arguments, and their operation."""
     args = q, k, v, g, beta, initial_state, cu_seqlens, *slots.values(), use_qk_l2norm, 64, v.new_empty(v.shape)
-    return args, CHUNK_GATED_DELTA_RULE.describe(args)[1]
+    return args, CHUNK_GATED_DELTA_RULE.operator.describe(args)[1]
 
 
 def test_fla_provider_gathers_scatters_and_blanks_skipped_tokens(simulated_fla):

@@ -52,14 +52,14 @@ def test_unchecked_wild_lengths_write_only_the_tokens_that_fit(prepare):
     expected, caches = memory.clone(), memory[..., 4:8, :]
     expected[..., 4:8, :] = torch.stack([appended(caches[side], new[side], starts) for side in (0, 1)])
     args = (*new, ints(starts), *caches)
-    call, operation = KV_CACHING.describe(args)
+    call, operation = KV_CACHING.operator.describe(args)
     getattr(operation, prepare)(call.platform)(args)
     assert memory.equal(expected)
 
 
 def test_verification_copies_only_the_touched_tokens():
     args = EXAMPLES["kv_caching_infinilm"](3).args
-    copies = CompactCopy(KV_CACHING.describe(args)[1], args).copy_of(args)
+    copies = CompactCopy(KV_CACHING.operator.describe(args)[1], args).copy_of(args)
     assert copies[3].shape == copies[4].shape == args[0].shape
 
 

@@ -94,7 +94,7 @@ def test_unchecked_wild_positions_take_the_nearest_row(prepare):
     query, table = randn(4, 2, 8), randn(5, 8)
     expected = turned(query, ints([0, 4, 4, 0]), *table.chunk(2, 1), False)
     args = ints([-1, 5, 2**63 - 1, -(2**63)]), query, None, table, 8, True, 0, False
-    call, operation = ROTARY_EMBEDDING.describe(args)
+    call, operation = ROTARY_EMBEDDING.operator.describe(args)
     getattr(operation, prepare)(call.platform)(args)
     assert_near(query, expected, 1e-5)
 

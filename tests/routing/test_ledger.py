@@ -128,7 +128,7 @@ def test_endless_layouts_keep_plans_records_and_file_bounded(ledger, tmp_path, m
     for step in range(1, 1500):
         function(*args[:-2], 1 / step, args[-1])
     LEDGER.flush()
-    assert len(PAGED_ATTENTION._plans) == 50
+    assert len(PAGED_ATTENTION.dispatcher._plans) == 50
     assert [record.mixed for record in ledger()] == [False] * counting.LAYOUTS + [True]
     assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 1499}
     assert sum(file.stat().st_size for file in (tmp_path / "ledger").iterdir()) < 200_000

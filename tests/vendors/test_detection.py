@@ -78,7 +78,9 @@ def test_other_vendors_land_on_sdpa_and_nvidias_providers_refuse_them(decode_on,
 def test_other_vendors_prefer_upstreams_own_kernel_to_sdpa(decode_on, monkeypatch, vendor):
     _, args = decode_on(vendor)
     ran = []
-    monkeypatch.setattr(PAGED_ATTENTION, "upstream", types.SimpleNamespace(accepts=lambda call: True, run=ran.append))
+    monkeypatch.setattr(
+        PAGED_ATTENTION.chooser, "upstream", types.SimpleNamespace(accepts=lambda call: True, run=ran.append)
+    )
     assert explain(ops.paged_attention_infinilm, *args).upstream
     ops.paged_attention_infinilm(*args)
     assert len(ran) == 1

@@ -109,6 +109,6 @@ def test_every_wrapped_operator_has_its_limits():
 def test_contract_order_is_upstreams_order_so_a_fallback_can_pass_arguments_on():
     for entry in LEGACY:
         if entry.module == OPS:
-            names = [parameter.name for parameter in route_named(entry.qualified).parameters]
+            names = [parameter.name for parameter in route_named(entry.qualified).operator.parameters]
             signature = inspect.signature(getattr(ops, entry.name))
             assert list(signature.parameters) == [*names, "stream", "implementation_index"]
