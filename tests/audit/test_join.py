@@ -124,6 +124,16 @@ def test_a_record_that_stands_for_unlisted_layouts_proves_nothing(project):
     assert project.migrate("--check").exit_code == 0
 
 
+def test_unlisted_layouts_hold_back_a_rewrite_that_mends_the_listed_objections(project):
+    call = "ops.rotary_embedding_infinilm(x, torch.arange(3), t, t, True, x)"
+    project.write("a.py", f"{HEADER}x, t = torch.ones(3, 2, 8), torch.ones(4, 4)\n{call}\n")
+    project.run("a.py")
+    assert project.migrate("--check").exit_code == 1
+    edit_ledger(project, {"mixed": True})
+    result = project.migrate("--check")
+    assert result.exit_code == 0 and "[too-many-layouts]" in result.stderr
+
+
 def test_a_run_forced_onto_legacy_blocks_no_site_that_also_ran_canonical(project):
     project.write("a.py", decodes(("", 1)))
     project.run("a.py")

@@ -146,6 +146,15 @@ BATCH = "from infinishim.compat import infinicore\nb = Batch([1], [5], page_size
             "ops.rotary_embedding_infinilm(x, torch.arange(3)[None], t, t, True, x)",
             "positions",
         ),
+        (
+            "x, t = torch.ones(2, 4, 2, 8)[:, :3], torch.ones(6, 4)\n"
+            "ops.rotary_embedding_infinilm(x, torch.arange(6).view(2, 3), t, t, True, x)",
+            "token-stride",
+        ),
+        (
+            f"{BATCH}infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=b.out if b else None)",
+            "optional-out",
+        ),
     ],
 )
 def test_a_recorded_site_is_left_alone_unless_every_call_is_known_to_fit(project, source, code):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from infinishim.audit.codemod.cpp_advice import cpp_advice
+from infinishim.compat.infini import ops
 from infinishim.routing.catalogue import ENTRIES
 from support.project import HEADER
 
@@ -145,6 +146,57 @@ def test_awkward_arguments_reach_the_operator_as_they_did(project, source):
     assert "Rewrote 1 site" in project.migrate("--write").stderr
     after = project.run("a.py")
     assert after["out"].equal(before["out"]) and after.get("x", after["out"]).equal(before.get("x", before["out"]))
+
+
+def test_property_is_read_once_although_the_rewrite_uses_its_value_twice(project):
+    layer = "class Layer:\n @property\n def q(self):\n  return tick(0, q)\nlayer = Layer()\n"
+    call = "ops.paged_attention_prefill_infinilm(layer.q, kc, vc, table, lens, cu_q, slopes, 0.2, out)"
+    project.write("a.py", PRELUDE + PREFILL + layer + call)
+    project.run("a.py")
+    assert "Rewrote 1 site" in project.migrate("--write").stderr
+    assert project.run("a.py")["order"] == [0]
+
+
+@pytest.fixture
+def passed_to(project, monkeypatch):
+    """A function that migrates a module, and returns by name what it then passes to a canonical operator.
+
+    Our own operators forgive arguments that upstream's do not, so equal results cannot vouch for these.
+    """
+
+    def migrate(name, source):
+        project.write("a.py", PRELUDE + source)
+        project.run("a.py")
+        assert "Rewrote 1 site" in project.migrate("--write").stderr
+        bind, passed = signature(getattr(ops, name)).bind, {}
+        monkeypatch.setattr(ops, name, lambda *args, **kwargs: passed.update(bind(*args, **kwargs).arguments))
+        project.run("a.py")
+        return passed
+
+    return migrate
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "ops.paged_attention_prefill_infinilm(q, kc, vc, table, lens, cu_q, slopes, 0.2, out)",
+        "infinicore.paged_attention_prefill(q, kc, vc, table, lens, cu_q)",
+    ],
+    ids=name_of,
+)
+def test_rewritten_prefill_bounds_its_longest_query_and_its_longest_sequence(passed_to, call):
+    passed = passed_to("flash_attn_varlen_func", paged([70, 3]) + call)
+    assert passed["max_seqlen_q"] >= 70 and passed["max_seqlen_k"] >= 300
+
+
+@pytest.mark.parametrize(("seed", "signed"), [(2**63 - 1, 2**63 - 1), (2**63, -(2**63)), (2**64 - 5, -5)])
+def test_literal_seed_becomes_the_int64_with_the_same_bits(passed_to, seed, signed):
+    call = f"ops.top_k_top_p_sample_infinilm(x, k, p, {seed}, 3, out)"
+    assert passed_to("top_k_top_p_sampling_from_logits", SAMPLE + call)["seed"] == signed
+
+
+def test_rewritten_call_stays_on_its_stream(passed_to):
+    assert passed_to("fill", f"{PLAIN}\ns = 0\nops.zeros_infinilm(x, out, stream=s)").get("stream") == 0
 
 
 def test_every_operator_with_a_replacement_has_a_case_and_advice_for_cpp():

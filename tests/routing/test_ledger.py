@@ -138,3 +138,13 @@ def test_token_counts_share_records(ledger):
     for tokens in range(33, 65):
         run(*prefill_call(Batch([tokens], [64], head_dim=8)))
     assert [record.figures.calls for record in ledger()] == [32]
+
+
+def test_aligned_and_misaligned_calls_get_a_record_each_although_one_provider_takes_both(ledger):
+    batch = Batch([1], [9])
+    memory = torch.randn(batch.q.numel() + 1).half()
+    for q in (memory[:-1], memory[1:], memory[1:]):
+        batch.q = q.view_as(batch.q)
+        run(*decode_call(batch))
+    assert len({record.decision.provider for record in ledger()}) == 1
+    assert sorted((each.call.tensors[0].misalignment, each.figures.calls) for each in ledger()) == [(0, 1), (2, 2)]

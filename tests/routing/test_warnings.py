@@ -66,3 +66,11 @@ def test_thread_that_reaches_a_site_while_its_warning_is_being_shown_does_not_re
         warnings.showwarning = show
         call_here(Batch([1], [9]))
     assert [type(message) for message in shown] == [InfiniLMDeprecationWarning]
+
+
+def test_same_line_of_another_file_is_another_site(recwarn):
+    warnings.simplefilter("always")
+    function, *args = decode_call(Batch([1], [9]))
+    for path in ("<first>", "<second>"):
+        exec(compile("function(*args)", path, "exec"), {"function": function, "args": args})
+    assert [(each.filename, each.lineno) for each in recwarn] == [("<first>", 1), ("<second>", 1)]
