@@ -26,8 +26,8 @@ class Selection(NamedTuple):
 
 def select(operation: Operation, platform: Platform, policy: Policy, struck: Refusals) -> Selection:
     """The first provider that accepts. Unless the policy names them, one that copies or syncs waits its turn."""
-    if policy.target is not None:
-        return _select_for_target(operation, target_named(policy.target), policy)
+    if policy.as_if is not None:
+        return _select_for_target(operation, target_named(policy.as_if), policy)
     named = _named_order(operation, policy)
     refusals: dict[str, tuple[Reason, ...]] = {}
     costly = None

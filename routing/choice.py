@@ -55,7 +55,7 @@ class Chooser:
             choice, refusals = select(canonical, call.platform, policy, struck)
         else:
             choice, refusals = None, {"canonical": tuple(canonical)}
-        if policy.target is not None:
+        if policy.as_if is not None:
             return choice or Choice(Decision("legacy", None, refusals), lambda: operation.prepare_torch(call.platform))
         may_fall_back = has_legacy and policy.fallback
         upstream = self.upstream if may_fall_back and self.upstream and self.upstream.accepts(call) else None
@@ -72,7 +72,7 @@ class Chooser:
     def _canonical(self, call: Call, operation: Operation, policy: Policy) -> Operation | Sequence[Reason]:
         if self.entry.replacement is None:
             return (_NO_REPLACEMENT,)
-        if policy.providers == () and policy.target is None:
+        if policy.providers == () and policy.as_if is None:
             return (_NO_PROVIDERS,)
         return self.to_canonical(*call.values) if self.to_canonical else operation
 

@@ -35,7 +35,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, target: str | None = None, **
         raise TypeError(f"fn is {fn!r}; needs an operator of infinishim.compat or infinishim.canonical")
     if target is not None:
         target_named(target)
-    with dry_run(target=target) as decisions:
+    with dry_run(as_if=target) as decisions:
         operator(*args, **kwargs)
     if not decisions:
         raise TypeError(f"fn is {fn!r}, which routes nothing; needs an operator")
@@ -59,5 +59,5 @@ def operation_of(call: Call) -> Operation:
 
 def replay(call: Call, target: str, *, finite_cache: bool = False) -> Decision:
     """The decision for a recorded call on `target`. Raises as `operation_of` does."""
-    settings = policy.Policy().but(target=target, finite_cache=finite_cache)
+    settings = policy.Policy().but(as_if=target, finite_cache=finite_cache)
     return route_named(call.operator).chooser.choose(call, operation_of(call), settings, {}).decision

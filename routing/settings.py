@@ -4,12 +4,15 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from infinishim.canonical.providers import registry
+from infinishim.canonical.targets import target_named
 from infinishim.core.policy import parse, process_policy, scoped, set_for_process
 
 
 def _changes(settings: dict[str, Any]) -> dict[str, Any]:
     changes = parse(settings)
     registry.require_known(changes.get("providers") or ())
+    if changes.get("target") is not None:
+        target_named(changes["target"])
     return changes
 
 
@@ -26,6 +29,8 @@ def policy(**settings: Any) -> AbstractContextManager[None]:
         on_mismatch: "warn" or "raise", when that comparison fails.
         reproducers: A folder in which to save the inputs of such a call.
         tuning: A file of provider orders from `infinishim bench --save`.
+        target: A provider's name, or "infiniops". A call outside that target's contract raises, on any device.
+        batch_invariant: Give a sequence's result the same bits whatever else is in its batch.
     """
     return scoped(**_changes(settings))
 

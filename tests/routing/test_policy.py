@@ -64,6 +64,12 @@ def test_environment_sets_the_policy_and_configure_overrides_it(monkeypatch):
     assert (now.providers, now.fallback, now.finite_cache, now.verify) == (("fa2", "native"), False, True, 0.25)
 
 
+def test_target_and_batch_invariance_have_variables(monkeypatch):
+    monkeypatch.setenv("INFINISHIM_TARGET", "infiniops")
+    monkeypatch.setenv("INFINISHIM_BATCH_INVARIANT", "1")
+    assert (core_policy.current().target, core_policy.current().batch_invariant) == ("infiniops", True)
+
+
 def test_bad_variable_is_named(monkeypatch):
     monkeypatch.setenv("INFINISHIM_FALLBACK", "maybe")
     with pytest.raises(ValueError, match="INFINISHIM_FALLBACK is 'maybe'; needs true or false"):
@@ -77,6 +83,9 @@ def test_bad_variable_is_named(monkeypatch):
         ({"provider": "fa2"}, TypeError, "'provider' is not a policy key"),
         ({"providers": ["flash"]}, ValueError, "providers names 'flash'; needs names from native, fa2"),
         ({"providers": 3}, ValueError, "providers is 3; needs a list"),
+        ({"target": "h100"}, ValueError, "target is 'h100'; needs one of .*infiniops"),
+        ({"target": ["fa2"]}, ValueError, "needs the name of a target"),
+        ({"batch_invariant": "mostly"}, ValueError, "batch_invariant is 'mostly'; needs true or false"),
         ({"verify": 2}, ValueError, "verify is 2; needs a share"),
         ({"on_mismatch": "ignore"}, ValueError, "on_mismatch is 'ignore'"),
         ({"tuning": "absent.json"}, ValueError, "cannot be read"),

@@ -24,10 +24,12 @@ class Policy:
     on_mismatch: str = "warn"
     reproducers: str | None = None
     tuning: Orders = ()
+    target: str | None = None
+    batch_invariant: bool = False
     dry_run: bool = False
     """Set by `explain`: stop at the decision."""
-    target: str | None = None
-    """Set by `explain`: decide as if this provider and its device were present."""
+    as_if: str | None = None
+    """Set by `explain`: decide as if this target and its device were present."""
 
     def but(self, **changes: Any) -> "Policy":
         return _shared(*{**vars(self), **changes}.values())
@@ -64,6 +66,12 @@ def _names(value: Any) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(value))
 
 
+def _name(value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError("the name of a target")
+    return None if value is None or value.strip() == "none" else value.strip()
+
+
 def _share(value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if 0 <= float(value) <= 1:
@@ -97,6 +105,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_mismatch": _reaction,
     "reproducers": _path,
     "tuning": _orders,
+    "target": _name,
+    "batch_invariant": _flag,
 }
 
 
