@@ -33,7 +33,7 @@ def with_new_field(operation, value):
 
 
 def refusals(operation, target):
-    settings = Policy().but(target=target, finite_cache=True)
+    settings = Policy().but(as_if=target, finite_cache=True)
     return select(operation, target_named(target).platform, settings, {}).refusals.get(target, ())
 
 
