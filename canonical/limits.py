@@ -1,6 +1,7 @@
 """What "canonical" means: the limits of the FlashAttention contract, which each provider narrows."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TypeVar
 
 from infinishim.core.errors import InvalidCallError
@@ -73,6 +74,20 @@ def cache_write_limits(op: CacheWrite, platform: Platform) -> Iterator[Reason]:
     yield from _index_layout(op.slots, "int64")
     yield from equal_head_sizes(op, platform)
     yield from dense_rows(op, platform)
+
+
+def contract_limits(op: Attention, platform: Platform) -> Iterator[Reason]:
+    """`attention_limits`, less those on head sizes for a call of `infinishim.canonical`, whose contract has none."""
+    if not op.any_head_sizes:
+        return attention_limits(op, platform)
+    return chain(int32_indices(op, platform), dense_rows(op, platform))
+
+
+def write_contract_limits(op: CacheWrite, platform: Platform) -> Iterator[Reason]:
+    """As `contract_limits`, for the cache write."""
+    if not op.any_head_sizes:
+        return cache_write_limits(op, platform)
+    return chain(_index_layout(op.slots, "int64"), dense_rows(op, platform))
 
 
 def within(limits: Callable[[Op, Platform], Iterable[Reason]], op: Op) -> Op:

@@ -13,7 +13,8 @@ from infinishim.dispatch.operator import Contract, Operator
 def legacy_choice(operation: Operation, platform: Platform, refusals: Refusals) -> Choice:
     """The legacy route for a call that met `refusals` on its way here."""
     if isinstance(operation, TritonOperation) and platform.prefers_triton:
-        return Choice(Decision("legacy", None, refusals), lambda: operation.prepare_triton(platform))
+        notes = tuple(operation.triton_notes(platform))
+        return Choice(Decision("legacy", None, refusals, notes=notes), lambda: operation.prepare_triton(platform))
     costs = tuple(operation.torch_costs(platform))
     return Choice(
         Decision("legacy", None, refusals, costs), lambda: writing_anywhere(operation.prepare_torch(platform))

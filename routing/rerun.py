@@ -6,13 +6,13 @@ import torch
 
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.dispatch.arguments import normalise
+from infinishim.dispatch.comparing.compact_copy import duplicate
+from infinishim.dispatch.comparing.verdict import Verdict, compare
 from infinishim.dispatch.detect import default_device
 from infinishim.dispatch.plan import Plan
 from infinishim.routing.operators import route_named
 from infinishim.routing.settings import policy
 from infinishim.routing.verification import reproducers
-from infinishim.routing.verification.compact_copy import duplicate
-from infinishim.routing.verification.comparison import Verdict, compare
 from infinishim.routing.verification.shadow import independent_path
 
 

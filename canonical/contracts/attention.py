@@ -1,13 +1,16 @@
 """Canonical attention and its cache write. Paged caches are token-major."""
 
-from infinishim.canonical.limits import attention_limits, cache_write_limits, within
+from infinishim.canonical.limits import contract_limits, within, write_contract_limits
 from infinishim.core.errors import InvalidCallError
-from infinishim.core.expect import Sizes, expect, expect_dtype, expect_together
+from infinishim.core.expect import Sizes, either, expect, expect_together
 from infinishim.core.signature import Appended, AppendedTo, Input, Ints, Output, Written
 from infinishim.kernels.attention import Attention
 from infinishim.kernels.attention.metadata_checks import match_slopes, match_varlen, validated
 from infinishim.kernels.cache_write import CacheWrite
 from infinishim.kernels.cache_write.operation import cache_write
+from infinishim.kernels.quantised import expect_scale, scales_of
+
+_CACHE_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "int8": "int8"}
 
 
 def _window(causal: bool, window_size: tuple[int, ...]) -> tuple[int, int]:
@@ -21,9 +24,19 @@ def _scale(softmax_scale: float | None, head_dim: int) -> float:
     return max(head_dim, 1) ** -0.5 if softmax_scale is None else softmax_scale
 
 
+def _extend(
+    op: Attention, sizes: Sizes, sinks: Input | None, k_scale: Input | None, v_scale: Input | None
+) -> Attention:
+    """Add what `infinishim.canonical` takes and upstream's contract does not."""
+    sizes.match(sinks, "heads")
+    op.sinks, op.any_head_sizes = sinks, True
+    op.k_scale, op.v_scale = scales_of(op.k, op.v, k_scale, v_scale)
+    return op
+
+
 def _checked(op: Attention) -> Attention:
     expect(0 <= op.softcap < float("inf"), "softcap", op.softcap, "a finite number, 0 for none")
-    return within(attention_limits, validated(op))
+    return within(contract_limits, validated(op))
 
 
 def flash_attn_with_kvcache(
@@ -48,6 +61,10 @@ def flash_attn_with_kvcache(
     num_splits: int,
     out: Output,
     softmax_lse: Output | None,
+    sinks: Input | None = None,
+    k_scale: Input | None = None,
+    v_scale: Input | None = None,
+    extended: bool = False,
 ) -> Attention:
     """`uniform_seqlen` is the caller's `cache_seqlens` when that is an int."""
     sizes = Sizes()
@@ -93,7 +110,7 @@ def flash_attn_with_kvcache(
         room = op.capacity - (0 if k is None else sizes["new_tokens"])
         expect(0 <= uniform_seqlen <= room, "cache_seqlens", uniform_seqlen, f"0 to {room} to fit the cache")
         op.kv_len = uniform_seqlen
-    return _checked(op)
+    return _checked(_extend(op, sizes, sinks, k_scale, v_scale) if extended else op)
 
 
 def flash_attn_varlen_func(
@@ -114,6 +131,10 @@ def flash_attn_varlen_func(
     softcap: float,
     out: Output,
     softmax_lse: Output | None,
+    sinks: Input | None = None,
+    k_scale: Input | None = None,
+    v_scale: Input | None = None,
+    extended: bool = False,
 ) -> Attention:
     expect(dropout_p == 0, "dropout_p", dropout_p, "0, as this operator is for inference")
     sizes = Sizes()
@@ -122,13 +143,12 @@ def flash_attn_varlen_func(
     sizes.match(softmax_lse, "heads tokens")
     match_slopes(sizes, alibi_slopes)
     left, right = _window(causal, window_size)
-    return _checked(
-        Attention(
-            q, k, v, out, _scale(softmax_scale, sizes["head_dim"]), table=block_table, kv_lens=seqused_k,
-            cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, window_left=left, window_right=right, softcap=softcap,
-            alibi=alibi_slopes, lse=softmax_lse, max_q=max_seqlen_q, max_k=max_seqlen_k,
-        )
+    op = Attention(
+        q, k, v, out, _scale(softmax_scale, sizes["head_dim"]), table=block_table, kv_lens=seqused_k,
+        cu_q=cu_seqlens_q, cu_k=cu_seqlens_k, window_left=left, window_right=right, softcap=softcap,
+        alibi=alibi_slopes, lse=softmax_lse, max_q=max_seqlen_q, max_k=max_seqlen_k,
     )  # fmt: skip
+    return _checked(_extend(op, sizes, sinks, k_scale, v_scale) if extended else op)
 
 
 def reshape_and_cache_flash(
@@ -140,16 +160,22 @@ def reshape_and_cache_flash(
     kv_cache_dtype: str,
     key_cache: Written,
     value_cache: Written,
+    extended: bool = False,
 ) -> CacheWrite:
-    expect(kv_cache_dtype == "auto", "kv_cache_dtype", repr(kv_cache_dtype), '"auto"')
+    kinds = ("auto", *_CACHE_DTYPES) if extended else ("auto",)
+    expect(kv_cache_dtype in kinds, "kv_cache_dtype", repr(kv_cache_dtype), either([f'"{kind}"' for kind in kinds]))
+    needed = _CACHE_DTYPES.get(kv_cache_dtype, key.dtype)
+    if extended:
+        expect(key_cache.dtype == needed, key_cache.name, key_cache.dtype, f'{needed} for "{kv_cache_dtype}"')
     sizes = Sizes()
     sizes.match(key, "tokens kv_heads head_dim")
     sizes.match(value, "tokens kv_heads value_dim")
     sizes.match(slot_mapping, "slots")
     sizes.match(key_cache, "blocks block_size kv_heads head_dim")
     sizes.match(value_cache, "blocks block_size kv_heads value_dim")
-    expect_dtype(("float32",), k_scale, v_scale)
     for scale in (k_scale, v_scale):
-        fits = scale.numel in (1, sizes["kv_heads"])
-        expect(fits, f"the shape of {scale.name}", scale.shape, "one element, or one per KV head")
-    return within(cache_write_limits, cache_write(key, value, slot_mapping, key_cache, value_cache))
+        expect_scale(scale, sizes["kv_heads"])
+    scales = (None, None) if kv_cache_dtype == "auto" else scales_of(key_cache, value_cache, k_scale, v_scale)
+    op = cache_write(key, value, slot_mapping, key_cache, value_cache, scales)
+    op.any_head_sizes = extended
+    return within(write_contract_limits, op)

@@ -32,12 +32,14 @@ class Implementation:
         costs: Yield the copies ("copy") and host syncs ("host-sync") that an accepted call makes.
         options: The fields with a default that `prepare` honours, such as "softcap". A call that uses another is
             refused. Left out, it is those of release 0.1, which the rules must then see to.
+        notes: Yield why an accepted call gets a slower kernel than the provider's best. They change no order.
     """
 
     prepare: Callable[[Any, Platform], Runner]
     rules: Sequence[Rule] = ()
     costs: Sequence[Rule] = ()
     options: Collection[str] = FIRST_OPTIONS
+    notes: Sequence[Rule] = ()
 
     def objections(self, operation: Operation, platform: Platform) -> tuple[Reason, ...]:
         return (*apply_rules(self.rules, operation, platform), *options_refused(operation, self.options))

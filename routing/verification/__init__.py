@@ -1,1 +1,1 @@
-"""Shadow verification: run a call again on an independent path, compare, and save what disagrees."""
+"""Shadow verification: choose a routed call's independent path, count the outcome, and save what disagrees."""

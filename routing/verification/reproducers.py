@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from infinishim.core.views import Arguments
+from infinishim.dispatch.comparing.compact_copy import duplicate
 from infinishim.dispatch.plan import Plan
-from infinishim.routing.verification.compact_copy import duplicate
 
 FORMAT = "infinishim-reproducer"
 VERSION = 1

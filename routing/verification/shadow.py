@@ -1,6 +1,6 @@
 """Shadow verification: run a share of calls a second time, on an independent path, and compare."""
 
-import random
+import functools
 import warnings
 
 from infinishim.canonical.ranking import LAST_RESORT
@@ -8,16 +8,13 @@ from infinishim.core.decision import Decision
 from infinishim.core.errors import VerificationError, VerificationWarning
 from infinishim.core.operation import TritonOperation
 from infinishim.core.views import Arguments, Runner
-from infinishim.dispatch.detect import is_capturing
+from infinishim.dispatch.comparing.second_run import is_due, mismatch_message, run_twice
+from infinishim.dispatch.comparing.verdict import Verdict
 from infinishim.dispatch.operator import Operator
 from infinishim.dispatch.plan import Plan
 from infinishim.routing.choice import Upstream
 from infinishim.routing.ledger.counting import LEDGER, Tally
 from infinishim.routing.verification import reproducers
-from infinishim.routing.verification.compact_copy import CompactCopy, duplicate
-from infinishim.routing.verification.comparison import Verdict, compare
-
-_draws = random.Random()  # our own, so that verifying leaves a seeded program's draws alone
 
 
 def independent_path(
@@ -38,25 +35,14 @@ def independent_path(
 
 def run_shadowed(operator: Operator, upstream: Upstream | None, plan: Plan, args: Arguments, tally: Tally) -> None:
     """Run the plan, and verify it if this is the first call of its site and layout or the draw picks it."""
-    platform = plan.call.platform
-    due = not tally.tried or _draws.random() < plan.policy.verify
-    if not due or (platform.is_accelerator and is_capturing(platform.device_type)):
+    if not is_due(plan, tally.tried):
         plan.run(args)
         return
-    compact = CompactCopy(operator.contract(*plan.call.values), args)
-    before = compact.copy_of(args)
-    plan.run(args)
+    compared = run_twice(operator, plan, args, functools.partial(independent_path, operator, upstream, plan.decision))
     tally.tried = True
-    expected = duplicate(before) if plan.policy.reproducers else before
-    independent = independent_path(operator, upstream, plan.decision, expected)
-    if independent is None:
+    if compared is None:
         return
-    try:
-        independent(expected)
-    except (IndexError, ValueError) as error:
-        warnings.warn(f"{operator.name} could not be verified: {error}", VerificationWarning, stacklevel=1)
-        return
-    verdict = compare(operator.parameters, plan.call, lambda at: compact.part_of(args, at), expected)
+    verdict, before = compared
     with LEDGER.lock:
         figures = tally.record.figures
         figures.verified += 1
@@ -70,11 +56,7 @@ def run_shadowed(operator: Operator, upstream: Upstream | None, plan: Plan, args
 
 
 def _report(plan: Plan, tally: Tally, verdict: Verdict, inputs: Arguments | None) -> None:
-    message = (
-        f"{plan.call.operator} on {plan.decision.provider or 'legacy'} differs from an independent "
-        f"implementation: {verdict.argument} is off by {verdict.error:.3g} of a row's largest value, "
-        f"and {verdict.tolerance:.3g} is allowed."
-    )
+    message = mismatch_message(plan, verdict)
     if plan.policy.reproducers and inputs is not None:
         try:
             path = reproducers.save(plan.policy.reproducers, plan, inputs)

@@ -11,10 +11,10 @@ from infinishim.canonical.providers import registry
 from infinishim.compat.infinicore.nn import functional as F
 from infinishim.core.platform import H100
 from infinishim.core.policy import Policy
+from infinishim.dispatch.comparing.compact_copy import CompactCopy
 from infinishim.kernels.linear import CausalConv
 from infinishim.routing import InvalidCallError, VerificationError, explain, policy
 from infinishim.routing.operators.linear import CAUSAL_CONV1D, CHUNK_GATED_DELTA_RULE
-from infinishim.routing.verification.compact_copy import CompactCopy
 from support import DEVICE
 from support.linear import STATEFUL, Case, conv_case, decode_cases, delta_case, indices, noise
 

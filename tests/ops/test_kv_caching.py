@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from infinishim.compat.infini import ops
+from infinishim.dispatch.comparing.compact_copy import CompactCopy
 from infinishim.kernels.kv_caching import DenseWrite
 from infinishim.routing import InvalidCallError, VerificationError, policy
 from infinishim.routing.operators.attention import KV_CACHING
-from infinishim.routing.verification.compact_copy import CompactCopy
 from support.operators import EXAMPLES, blank, ints, randn, spread
 
 

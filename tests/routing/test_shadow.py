@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 from infinishim.canonical.providers import CacheWrite
 from infinishim.cli.main import build
 from infinishim.compat.infini import ops
+from infinishim.dispatch.comparing.verdict import relative_error
 from infinishim.routing import VerificationError, VerificationWarning, policy
 from infinishim.routing.verification import reproducers
-from infinishim.routing.verification.comparison import relative_error
 from support import DEVICE, plugins
 from support.paged import Batch
 from support.reference import assert_matches

@@ -57,6 +57,25 @@ class Batch:
         self.cu_q = indices([0, *itertools.accumulate(q_lens)])
         self.cu_k = indices([0, *itertools.accumulate(kv_lens)])
 
+    def quantise(self, dtype, per_head=True):
+        """Make the caches 8-bit, and `keys` and `values` what they then stand for. Returns the two scales by name."""
+        scales = {}
+        for name, tokens in (("k", self.keys), ("v", self.values)):
+            cache = getattr(self, f"{name}_cache")
+            scale = (0.5 + torch.rand(cache.shape[1] if per_head else 1)).to(cache.device)
+            scale *= 0.03 if dtype == torch.int8 else 0.008
+            largest = 127 if dtype == torch.int8 else 448
+
+            def coded(x, largest=largest):
+                return (x.nan_to_num().round() if dtype == torch.int8 else x).clamp(-largest, largest).to(dtype)
+
+            cache = coded(cache.float() / scale[:, None, None])
+            tokens[:] = [coded(each.float() / scale[:, None]).double() * scale[:, None] for each in tokens]
+            setattr(self, f"{name}_cache", cache)
+            setattr(self, f"{name}_paged", cache.transpose(1, 2))
+            scales[f"{name}_scale"] = scale
+        return scales
+
     def expected_with_lse(self, **options):
         """Packed float64 out (T, H, Dv) and lse (H, T). Options are those of `attend`."""
         options = {"scale": self.scale, "slopes": self.slopes, **options}

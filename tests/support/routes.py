@@ -53,6 +53,7 @@ def forget_everything():
         *(route.dispatcher for route in ROUTES.values()),
         canonical.attention._KVCACHE,
         canonical.attention._VARLEN,
+        canonical.attention._WRITE,
     ):
         dispatcher.clear_cache()
     registry.forget()

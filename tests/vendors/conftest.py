@@ -21,7 +21,12 @@ def _forget():
     _platform_of.cache_clear()
     registry.forget()
     dispatcher._reported.clear()
-    for operator in (*(route.dispatcher for route in ROUTES.values()), attention._KVCACHE, attention._VARLEN):
+    for operator in (
+        *(route.dispatcher for route in ROUTES.values()),
+        attention._KVCACHE,
+        attention._VARLEN,
+        attention._WRITE,
+    ):
         operator.clear_cache()
 
 

@@ -22,6 +22,7 @@ class Decision:
             the objections that hold for any provider, such as an operator having no replacement.
         costs: The copies and host syncs that the chosen implementation makes.
         upstream: Whether the legacy route is upstream's own kernel rather than infinishim's.
+        notes: Why the call gets a slower kernel than the implementation's best on this device, if it does.
     """
 
     route: Literal["canonical", "legacy"]
@@ -29,6 +30,7 @@ class Decision:
     refusals: Refusals = field(default_factory=dict)
     costs: tuple[Reason, ...] = ()
     upstream: bool = False
+    notes: tuple[Reason, ...] = ()
 
     @property
     def reasons(self) -> tuple[Reason, ...]:
@@ -44,7 +46,7 @@ class Decision:
     def __str__(self) -> str:
         place = "upstream's kernel" if self.upstream else self.provider
         lines = [f"{self.route}, on {place}" if place else self.route]
-        lines += [f"  {cost}" for cost in self.costs]
+        lines += [f"  {cost}" for cost in (*self.costs, *self.notes)]
         return "\n".join(lines + refusal_lines(self.refusals))
 
 

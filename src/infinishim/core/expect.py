@@ -6,6 +6,8 @@ from infinishim.core.errors import InvalidCallError
 from infinishim.core.specs import TensorSpec
 
 MODEL_DTYPES = ("float16", "bfloat16", "float32")
+CODED_DTYPES = ("float8_e4m3fn", "int8")
+"""Those of a cache that stands for its contents times a scale."""
 INDEX_DTYPES = ("int32", "int64", "uint32")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from infinishim.core.platform import Platform
+from infinishim.core.policy import Policy
 from infinishim.core.reasons import Reason
 from infinishim.core.specs import TensorSpec
 from infinishim.core.views import Arguments, Runner
@@ -46,6 +47,10 @@ class Operation(ABC):
     def prepare_torch(self, platform: Platform) -> Runner:
         """The implementation in plain torch, for any device."""
 
+    def under(self, policy: Policy) -> "Operation":
+        """The operation with those of the policy's settings that change what is asked of an implementation."""
+        return self
+
     def prepare_trivial(self) -> Runner | None:
         """The whole implementation, on every route, if empty tensors leave next to nothing to do."""
         return None
@@ -76,6 +81,10 @@ class TritonOperation(Operation):
     @abstractmethod
     def prepare_triton(self, platform: Platform) -> Runner:
         """The Triton implementation: no host sync, no copy, and safe to capture in a graph."""
+
+    def triton_notes(self, platform: Platform) -> Iterable[Reason]:
+        """Why the call gets a slower kernel than the best that this platform has, if it does."""
+        return ()
 
 
 def do_nothing(args: Arguments) -> None:

@@ -151,7 +151,8 @@ class Dispatcher:
         return InvalidCallError(f"{self.operator.name.rpartition('.')[2]}: {error}")
 
     def _choice(self, call: Call, operation: Operation, policy: Policy) -> Choice:
-        return self._choose(call, operation, policy, self._struck.get(call, {}) if self._struck else {})
+        struck = self._struck.get(call, {}) if self._struck else {}
+        return self._choose(call, operation.under(policy), policy, struck)
 
     def _decide(self, args: Arguments) -> Decision:
         try:

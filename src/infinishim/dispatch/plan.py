@@ -40,6 +40,9 @@ class Plan:
     guard: Callable[[Arguments], bool] = never
     """See `dispatch.guards`."""
     guards_built: int = 0
+    verified: bool = False
+    """This and the next are for calls that have no tally."""
+    mismatched: bool = False
 
 
 def hazards_of(parameters: Sequence[Parameter], call: Call) -> tuple[tuple[int, int, int, int], ...]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from infinishim.cli.measuring.workloads import Workload
+from infinishim.dispatch.comparing.verdict import TOLERANCES, relative_error
 from infinishim.routing.operators.attention import PAGED_ATTENTION, PAGED_ATTENTION_PREFILL
-from infinishim.routing.verification.comparison import TOLERANCES, relative_error
 
 _BEYOND_CACHES = 256 * 2**20
 _MOST_TABLES = 64

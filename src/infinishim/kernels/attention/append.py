@@ -32,7 +32,7 @@ def prepare(op: AttentionProblem, platform: Platform, attend: Callable[[Attentio
     """Append, and then run what `attend` prepares. With rotary tables it gets turned queries in scratch."""
     if op.cos is None:
         return in_order(_launch(op, platform, None), attend(op))
-    turned = scratch_spec(op.q.shape, op.q.dtype, op.q.device, (*op.data, *op.indices, op.alibi, op.lse))
+    turned = scratch_spec(op.q.shape, op.q.dtype, op.q.device, op.tensors)
     return with_scratch(turned, _launch(op, platform, turned), attend(dataclasses.replace(op, q=turned)))
 
 

@@ -10,6 +10,7 @@ from infinishim.dispatch.modes import without_autocast
 from infinishim.kernels.attention.gather import Gatherer
 from infinishim.kernels.attention.lengths import Span, spans
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.quantised import encoded
 
 QUERY_TILE = 256
 KEY_TILE = 1024
@@ -32,8 +33,11 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 class _Run:
     """One call's tensors, and the steps that use them."""
 
-    def __init__(self, op: AttentionProblem, fused: bool, k: Tensor, v: Tensor, table: Tensor | None) -> None:
+    def __init__(self, op: AttentionProblem, fused: bool, args: Arguments) -> None:
         self.op, self.fused = op, fused
+        k, v, table = viewer(op.k, op.v, op.table)(args)
+        self.sinks, self.k_scale, self.v_scale = viewer(op.sinks, op.k_scale, op.v_scale)(args)
+        self.cache_dtype = k.dtype
         if table is not None:
             table = table.long().clamp(0, len(k) - 1)
         self.keys, self.values = Gatherer(k, table), Gatherer(v, table)
@@ -83,9 +87,13 @@ class _Run:
     ) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp, accumulated over tiles of keys in float32."""
         op = self.op
-        q = q.float() * op.scale
+        q = q.float() * (op.scale if self.k_scale is None else op.scale * self.k_scale[:, None, None])
         peak = q.new_full((*q.shape[:2], 1), torch.finfo(torch.float32).min)
         total = torch.zeros_like(peak)
+        if self.sinks is not None:
+            sinks = self.sinks.repeat_interleave(len(own)).view_as(peak)
+            peak = torch.maximum(peak, sinks)
+            total = (sinks - peak).exp_()
         result = q.new_zeros(*q.shape[:2], op.value_dim)
         for start in seen[::KEY_TILE]:
             tile = range(start, min(start + KEY_TILE, seen.stop))
@@ -102,6 +110,8 @@ class _Run:
             weights = scores.sub_(peak).exp_()
             total = total * decay + weights.sum(-1, keepdim=True)
             result = torch.baddbmm(result * decay, weights, self.values.read(sequence, span, tile).float())
+        if self.v_scale is not None:
+            result *= self.v_scale[:, None, None]
         blind = total == 0
         return result / total.masked_fill(blind, 1), (peak + total.log()).masked_fill_(blind, torch.inf)
 
@@ -113,16 +123,16 @@ def _offsets(own: range, tile: range, device: torch.device) -> Tensor:
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Runner:
-    tensors = viewer(op.q, op.k, op.v, op.out, op.table, op.lse, op.alibi, op.k_new, op.v_new, op.cos, op.sin)
-    plain = op.alibi is None and op.lse is None and not op.softcap and op.scale > 0
+    tensors = viewer(op.q, op.out, op.lse, op.alibi, op.k_new, op.v_new, op.cos, op.sin)
+    plain = not (op.alibi or op.lse or op.softcap or op.sinks or op.k_scale) and op.scale > 0
     fits_fused = op.head_dim == op.value_dim and all(spec.last_is_dense for spec in op.data)
     # With one query per sequence, the fused kernel beats two products only where it saves widening bfloat16.
     pays = not platform.is_accelerator and (not op.is_decode or op.q.dtype == "bfloat16")
     fused = plain and fits_fused and pays
 
     def run(args: Arguments) -> None:
-        q, k, v, out, table, lse, alibi, k_new, v_new, cos, sin = tensors(args)
-        this = _Run(op, fused, k, v, table)
+        q, out, lse, alibi, k_new, v_new, cos, sin = tensors(args)
+        this = _Run(op, fused, args)
         sequences = list(enumerate(spans(op, args)))
 
         def turned(x: Tensor, position: int, count: int) -> Tensor:
@@ -133,8 +143,9 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
 
         if k_new is not None:
             for sequence, span in sequences:
-                this.keys.write(sequence, span, turned(k_new[sequence], span.cached, k_new.shape[1]))
-                this.values.write(sequence, span, v_new[sequence])
+                keys = turned(k_new[sequence], span.cached, k_new.shape[1])
+                this.keys.write(sequence, span, encoded(keys, this.k_scale, this.cache_dtype))
+                this.values.write(sequence, span, encoded(v_new[sequence], this.v_scale, this.cache_dtype))
         windowed = max(op.window_left, op.window_right) >= 0
         for sequence, span in sequences:
             packed = op.cu_q is not None

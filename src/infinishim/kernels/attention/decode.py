@@ -85,7 +85,7 @@ def _build(op: AttentionProblem, platform: Platform, queries: int, only_short: b
     grain = min(max(tiling.keys.bit_length() - 1, most_keys.bit_length() - 29), _WHOLE) if split else _WHOLE
 
     size = scratch_size(workers, piece_tokens * op.heads if split else 0, op.value_dim)
-    scratch = scratch_spec((size,), "float32", device, (*op.data, *op.indices, op.alibi, op.lse))
+    scratch = scratch_spec((size,), "float32", device, op.tensors)
     query, scores, early = query_arguments(op), score_arguments(op), early_launch_options(platform)
     if op.is_decode:
         scores["window_right"] = None  # No key stands ahead of the only query.

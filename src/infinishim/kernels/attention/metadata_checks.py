@@ -42,9 +42,10 @@ def match_varlen(
 
 
 def validated(op: Attention) -> Attention:
-    expect_one_dtype(MODEL_DTYPES, *op.data)
+    caches = (op.k, op.v) if op.k_scale else ()
+    expect_one_dtype(MODEL_DTYPES, *(spec for spec in op.data if spec not in caches))
     expect_dtype(INDEX_DTYPES, *op.indices)
-    expect_dtype(("float32",), op.alibi, op.lse)
+    expect_dtype(("float32",), op.alibi, op.lse, op.sinks)
     if not op.kv_heads or op.heads % op.kv_heads:
         raise InvalidCallError(
             f"{op.q.name} has {op.heads} heads; needs a multiple of the {op.kv_heads} KV heads of {op.k.name}"

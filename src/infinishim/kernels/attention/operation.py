@@ -1,19 +1,37 @@
 """Attention, joined to its implementations. Each is imported on first need, as Triton may be absent."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from infinishim.core.operation import Pool, TritonOperation, do_nothing
 from infinishim.core.platform import Platform
+from infinishim.core.policy import Policy
 from infinishim.core.reasons import Reason
 from infinishim.core.views import Arguments, Runner, viewer
 from infinishim.kernels.attention.problem import AttentionProblem
 
-OPTIONS = ("window_left", "window_right", "softcap", "alibi", "lse", "batch_idx", "leftpad", "k_new", "cos")
+OPTIONS = (
+    "window_left",
+    "window_right",
+    "softcap",
+    "alibi",
+    "lse",
+    "batch_idx",
+    "leftpad",
+    "k_new",
+    "cos",
+    "sinks",
+    "k_scale",
+    "batch_invariant",
+)
 """Those that both the torch implementation and the Triton kernels honour."""
 
 
 class Attention(AttentionProblem, TritonOperation):
     """See `AttentionProblem` for its fields and their meaning."""
+
+    def under(self, policy: Policy) -> "Attention":
+        return replace(self, batch_invariant=True) if policy.batch_invariant else self
 
     def prepare_torch(self, platform: Platform) -> Runner:
         from infinishim.kernels.attention.chunked import prepare

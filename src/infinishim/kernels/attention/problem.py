@@ -60,6 +60,15 @@ class AttentionProblem:
     sin: TensorSpec | None = always(None)
     interleaved: bool = always(True)
     """Whether rotary pairs are (2i, 2i + 1) rather than (i, i + r / 2)."""
+    sinks: TensorSpec | None = option(None, "attention sinks")
+    """float32 (H,): one more score for each query of a head. It has no value, and counts in `lse`."""
+    k_scale: TensorSpec | None = option(None, "an 8-bit cache", "dtype")
+    """float32 (Hk,), with k and v of 8 bits: they stand for their contents times their head's scale."""
+    v_scale: TensorSpec | None = always(None)
+    batch_invariant: bool = option(False, "batch_invariant=True")
+    """Whether a sequence's result must have the same bits whatever else is in the batch."""
+    any_head_sizes: bool = always(False)
+    """Whether the caller's contract has heads of any size, and values of another size than keys."""
     max_q: int | None = always(None)
     """The caller's bound on a packed sequence's queries. A hint: our kernels are right without it."""
     max_k: int | None = always(None)
@@ -120,9 +129,13 @@ class AttentionProblem:
 
     @property
     def data(self) -> tuple[TensorSpec, ...]:
-        """The tensors that have the model's dtype."""
+        """The tensors that have the model's dtype, but for a cache of 8 bits."""
         optional = (self.k_new, self.v_new, self.cos, self.sin)
         return (self.q, self.k, self.v, self.out, *filter(None, optional))
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [value for value in vars(self).values() if isinstance(value, TensorSpec)]
 
     @property
     def indices(self) -> tuple[TensorSpec, ...]:

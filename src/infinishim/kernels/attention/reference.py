@@ -10,12 +10,13 @@ from infinishim.core.platform import Platform
 from infinishim.core.views import Arguments, Runner, viewer
 from infinishim.dispatch.modes import without_autocast
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.cache_write.reference import stored
 
 _SCORES_AT_ONCE = 2**24
 
 
 def _attend(
-    op: AttentionProblem, q: Tensor, own: Tensor, k: Tensor, v: Tensor, slopes: Tensor
+    op: AttentionProblem, q: Tensor, own: Tensor, k: Tensor, v: Tensor, slopes: Tensor, sinks: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Queries (n, H, D) at positions `own` over keys (Lk, Hk, D): out (n, H, Dv) and lse (H, n)."""
     scores = torch.einsum("ikgd,jkd->kgij", q.unflatten(1, (op.kv_heads, -1)), k).flatten(0, 1) * op.scale
@@ -27,7 +28,7 @@ def _attend(
         scores[:, ahead < -op.window_left] = -torch.inf
     if op.window_right >= 0:
         scores[:, ahead > op.window_right] = -torch.inf
-    lse = scores.logsumexp(-1)
+    lse = torch.logaddexp(scores.logsumexp(-1), sinks[:, None])
     lse[lse == -torch.inf] = torch.inf
     weights = (scores - lse[..., None]).exp().unflatten(0, (op.kv_heads, -1))
     return torch.einsum("kgij,jkd->ikgd", weights, v).flatten(1, 2), lse
@@ -51,6 +52,8 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
         batch_idx, leftpad = viewer(op.batch_idx, op.leftpad)(args)
         k_new, v_new, cos, sin = viewer(op.k_new, op.v_new, op.cos, op.sin)(args)
         slopes = (q.new_zeros(op.heads) if alibi is None else alibi).to(exact).expand(op.batch, op.heads)
+        sinks, k_scale, v_scale = viewer(op.sinks, op.k_scale, op.v_scale)(args)
+        sinks = (q.new_full((op.heads,), -torch.inf) if sinks is None else sinks).to(exact)
         new = 0 if k_new is None else k_new.shape[1]
         for b in range(op.batch):
             if lens is not None:
@@ -74,14 +77,16 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
                     queries = _turn(op, queries, cos[length : length + count], sin[length : length + count])
                     queries = queries.to(q.dtype).to(exact)  # as keys are; sharp scores magnify this rounding
                 tail = tuple(index[length:] for index in where)
-                k[tail], v[tail] = keys.to(k.dtype), v_new[b]
+                k[tail], v[tail] = stored(keys.to(q.dtype), k_scale, k.dtype), stored(v_new[b], v_scale, v.dtype)
             kept = tuple(index[0 if leftpad is None else int(leftpad[b]) :] for index in where)
             keys, values = k[kept].to(exact), v[kept].to(exact)
+            if k_scale is not None:
+                keys, values = keys * k_scale[:, None], values * v_scale[:, None]
             own = torch.arange(len(queries), device=q.device) + len(keys) - len(queries)
             step = max(1, _SCORES_AT_ONCE // (op.heads * (len(keys) + 1)))
             for start in range(0, len(queries), step):
                 part = slice(start, start + step)
-                out[rows][part], total = _attend(op, queries[part], own[part], keys, values, slopes[b])
+                out[rows][part], total = _attend(op, queries[part], own[part], keys, values, slopes[b], sinks)
                 if lse is not None:
                     (lse[b] if cu_q is None else lse[:, rows])[:, part] = total
 

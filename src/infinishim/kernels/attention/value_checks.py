@@ -7,6 +7,7 @@ from infinishim.core.specs import TensorSpec
 from infinishim.core.views import Arguments, Runner
 from infinishim.kernels.attention.lengths import appended, given_lengths, pages_followed, read, spans
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.quantised import check_scales
 
 
 def _wrong(sequence: int, what: str, seen: int, needed: str) -> InvalidCallError:
@@ -80,6 +81,7 @@ def _check_appends(op: AttentionProblem, args: Arguments) -> None:
 
 def prepare(op: AttentionProblem, thorough: bool) -> Runner:
     def check(args: Arguments) -> None:
+        check_scales(args, op.k_scale, op.v_scale)
         if op.cu_q is not None:
             _check_offsets(op.cu_q, args, op.q)
         if op.cu_k is not None:

@@ -10,6 +10,10 @@ from infinishim.core.reasons import Reason
 from infinishim.core.specs import TensorSpec
 from infinishim.core.views import Runner
 from infinishim.kernels.cache_write.problem import CacheWriteProblem
+from infinishim.kernels.quantised import Scales
+
+OPTIONS = ("k_scale",)
+"""Those that both the torch implementation and the Triton kernel honour."""
 
 
 class CacheWrite(CacheWriteProblem, TritonOperation):
@@ -48,13 +52,18 @@ class CacheWrite(CacheWriteProblem, TritonOperation):
 
 
 def cache_write(
-    k: TensorSpec, v: TensorSpec, slots: TensorSpec, k_cache: TensorSpec, v_cache: TensorSpec
+    k: TensorSpec,
+    v: TensorSpec,
+    slots: TensorSpec,
+    k_cache: TensorSpec,
+    v_cache: TensorSpec,
+    scales: Scales = (None, None),
 ) -> CacheWrite:
     """The write of one row of k and v per slot into token-major caches. Further rows are ignored."""
-    expect_one_dtype(MODEL_DTYPES, k, v, k_cache, v_cache)
+    expect_one_dtype(MODEL_DTYPES, k, v, *(() if scales[0] else (k_cache, v_cache)))
     expect_dtype(INDEX_DTYPES, slots)
     expect_writable(k_cache, v_cache)
     tokens = slots.shape[0]
     if tokens > k.shape[0]:
         raise InvalidCallError(f"{slots.name} has {tokens} slots; needs at most the {k.shape[0]} rows of {k.name}")
-    return CacheWrite(k.head(tokens), v.head(tokens), slots, k_cache, v_cache)
+    return CacheWrite(k.head(tokens), v.head(tokens), slots, k_cache, v_cache, *scales)

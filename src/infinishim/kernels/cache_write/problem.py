@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from infinishim.core.options import always, option
 from infinishim.core.specs import TensorSpec
 
 
@@ -18,6 +19,11 @@ class CacheWriteProblem:
     slots: TensorSpec
     k_cache: TensorSpec
     v_cache: TensorSpec
+    k_scale: TensorSpec | None = option(None, "an 8-bit cache", "dtype")
+    """float32 (Hk,), with caches of 8 bits: they take the source divided by its head's scale, saturated."""
+    v_scale: TensorSpec | None = always(None)
+    any_head_sizes: bool = always(False)
+    """Whether the caller's contract has values of another size than keys."""
 
     @property
     def page_size(self) -> int:

@@ -61,7 +61,7 @@ def prepare(op: AttentionProblem, platform: Platform, skip_short: int = 0) -> Ru
     # 4 bytes have the dtype of `out` so that both cases are one compiled kernel.
     counter = op.out
     if arguments["work_count"] > programs:
-        counter = scratch_spec((2,), op.out.dtype, op.out.device, (*op.data, *op.indices, op.alibi, op.lse))
+        counter = scratch_spec((2,), op.out.dtype, op.out.device, op.tensors)
     launch = Launch(
         _prefill_hopper,
         (programs,),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from infinishim.core.call import Call
+from infinishim.core.expect import CODED_DTYPES
 from infinishim.core.signature import Parameter
 from infinishim.core.views import Arguments
 
@@ -30,11 +31,16 @@ class Verdict(NamedTuple):
         return self.error <= self.tolerance
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor, coded: bool = False) -> float:
     """The largest difference in any row (a head, say), as a share of that row's largest expected value.
 
     Row by row, so that neither another sequence nor the garbage in an unused slot can drown a wrong one.
+    `coded` tensors are 8-bit caches.
     """
+    if coded:
+        # A value near a boundary may round to either of two neighbouring codes.
+        apart = actual.view(torch.int8).int() - expected.view(torch.int8).int()
+        actual, expected = actual.float().where(apart.abs() > 1, expected.float()), expected.float()
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     if same.all():
         return 0.0
@@ -53,8 +59,9 @@ def compare(
     parameters: Sequence[Parameter], call: Call, actual: Callable[[int], Tensor], expected: Arguments
 ) -> Verdict:
     """Compare every tensor that the call writes: `actual(position)` with `expected[position]`."""
+    coded = CODED_DTYPES if any(spec.dtype in TOLERANCES for spec in call.tensors) else ()
     error, argument = max(
-        (relative_error(actual(spec.position), expected[spec.position]), spec.name)
+        (relative_error(actual(spec.position), expected[spec.position], spec.dtype in coded), spec.name)
         for spec in call.tensors
         if "written" in parameters[spec.position].marks
     )

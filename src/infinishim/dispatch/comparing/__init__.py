@@ -1,0 +1,1 @@
+"""Run a call a second time, on a copy and on another implementation, and compare."""
