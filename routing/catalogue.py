@@ -5,9 +5,21 @@ Needs no torch.
 
 from typing import Literal, NamedTuple
 
+from infinishim.core.reasons import Reason
+
 OPS = "infini.ops"
 CORE = "infinicore"
 FUNCTIONAL = "infinicore.nn.functional"
+
+
+class Recipe(NamedTuple):
+    """The way off a legacy operator whose calls no canonical one takes as they are."""
+
+    operator: str
+    """The canonical `infini.ops` operator that does the work."""
+    steps: str
+    changes: str = ""
+    """How results differ, if they do. `migrate` then needs `--unsafe-fixes`."""
 
 
 class Entry(NamedTuple):
@@ -32,6 +44,22 @@ class Entry(NamedTuple):
     def class_name(self) -> str:
         """An `infini.ops` operator's class, in Python and in C++."""
         return "".join(part.capitalize() for part in self.name.split("_"))
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return _RECIPES.get(self.twin.name) if self.twin else None
+
+    @property
+    def successor(self) -> str | None:
+        """The canonical operator that migrated code calls, by a replacement or by a recipe."""
+        return self.replacement or (self.recipe.operator if self.recipe else None)
+
+    @property
+    def twin(self) -> "Entry | None":
+        """The deprecated operator that this is, or that does this entry point's work. `mha_*` never had one."""
+        if self.kind != "entry-point":
+            return self if self.kind == "deprecated" else None
+        return CATALOGUE.get(f"{OPS}.{'rotary_embedding' if self.name == 'rope' else self.name}_infinilm")
 
 
 def _deprecated(stem: str, replacement: str | None, routes: str = "always", traps: str = "") -> Entry:
@@ -100,3 +128,83 @@ ENTRIES = (
 )  # fmt: skip
 
 CATALOGUE = {entry.qualified: entry for entry in ENTRIES}
+
+_RECIPES = {
+    "kv_caching_infinilm": Recipe(_RESHAPE, "treat each sequence's cache as one page, and compute the tokens' slots"),
+    "rotary_embedding_infinilm": Recipe(
+        "rotary_embedding", "join the tables, cosines first; copy the input to the output; rotate that in place"
+    ),
+    "random_sample_infinilm": Recipe(
+        "top_k_top_p_sampling_from_logits",
+        "divide the logits by the temperature, and sample them as a batch of one",
+        "it draws its own random number, so the tokens differ",
+    ),
+}
+
+# Where upstream has each operator, as of InfiniOps 1f6f9c2353cc.
+
+PLATFORMS = ("nvidia", "iluvatar", "metax", "moore", "cambricon", "ascend", "hygon", "cpu")
+
+
+class Kernel(NamedTuple):
+    """One of upstream's implementations of an operator."""
+
+    implementation: int
+    platforms: tuple[str, ...]
+    option: str = ""
+    """What the build needs besides the platform's own switch."""
+
+
+_GPUS = PLATFORMS[:4]
+_TORCH = "WITH_TORCH=ON"
+_LINKED = "WITH_LINKED=ON"
+_ATEN = Kernel(8, PLATFORMS, _TORCH)
+_SAMPLERS = ("top_k_top_p_sample_infinilm", "top_k_top_p_sampling_from_logits", "top_k_top_p_sampler")
+
+KERNELS: dict[str, tuple[Kernel, ...]] = {
+    **{entry.name: (Kernel(0, _GPUS),) for entry in ENTRIES if entry.module == OPS},
+    # Varlen also has implementation 8 on NVIDIA, which takes no block table and so replaces nothing.
+    **dict.fromkeys((_KVCACHE, _VARLEN), (Kernel(16, ("nvidia",), f"{_LINKED} and a flash-attn wheel"),)),
+    **dict.fromkeys(_SAMPLERS, (Kernel(0, ("ascend", "cpu")),)),
+    **dict.fromkeys(("scaled_softmax", "scaled_softmax_infinilm"), (Kernel(0, ("ascend",)),)),
+    **dict.fromkeys(("causal_softmax", "causal_softmax_infinilm"), (Kernel(0, (*_GPUS, "cpu")),)),
+    **dict.fromkeys(("gelu", "sigmoid", "softmax"), (Kernel(0, _GPUS), _ATEN)),
+    "relu": (Kernel(0, (*_GPUS, "cpu")), _ATEN),
+    "rotary_embedding": (Kernel(0, _GPUS), Kernel(1, PLATFORMS, _TORCH)),
+    _RESHAPE: (Kernel(0, (*_GPUS, "cambricon")),),
+    "silu_and_mul": (Kernel(0, (*_GPUS, "cambricon", "cpu")), Kernel(16, ("metax", "moore", "cambricon"), _LINKED)),
+    "topk_softmax": (Kernel(0, _GPUS), Kernel(16, ("nvidia",), _LINKED)),
+}
+"""By the name of the `infini.ops` operator, legacy or canonical. Those of a stock build come first."""
+
+
+def platform_named(name: str) -> str:
+    """Checks the value of `--platform`."""
+    if name.lower() not in PLATFORMS:
+        raise ValueError(f"--platform is {name!r}; needs one of {', '.join(PLATFORMS)}")
+    return name.lower()
+
+
+def kernel_on(operator: str, platform: str) -> Kernel | None:
+    return next((kernel for kernel in KERNELS[operator] if platform in kernel.platforms), None)
+
+
+def availability(operator: str) -> dict[str, str]:
+    """The platforms that have an `infini.ops` operator, each with the build option that it needs there, if any."""
+    return {platform: kernel.option for platform in PLATFORMS if (kernel := kernel_on(operator, platform))}
+
+
+def whereabouts(operator: str) -> str:
+    """`availability`, in words: "nvidia, metax; cpu with WITH_TORCH=ON"."""
+    groups: dict[str, list[str]] = {}
+    for platform, option in availability(operator).items():
+        groups.setdefault(option, []).append(platform)
+    return "; ".join(", ".join(names) + (f" with {option}" if option else "") for option, names in groups.items())
+
+
+def missing_on(operator: str, platform: str) -> Reason | None:
+    """Why a call cannot move to this canonical operator on a platform, if upstream has no kernel for it there."""
+    if kernel_on(operator, platform):
+        return None
+    message = f"upstream has no {operator} for {platform}; it exists for {whereabouts(operator)}"
+    return Reason("platform", message, f"keep this call on legacy for {platform}")
