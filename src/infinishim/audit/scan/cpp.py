@@ -4,12 +4,15 @@ import bisect
 import dataclasses
 import itertools
 import re
+from collections import defaultdict
 from typing import Any
 
+from infinishim.audit.scan.cpp_blind_spots import blind_spots
+from infinishim.audit.scan.cpp_guards import Branches
 from infinishim.audit.scan.cpp_lexer import END_OF_DIRECTIVE, tokenize
 from infinishim.audit.scan.cpp_scopes import Alias, Name, Scope, class_head, name_ending_at
 from infinishim.audit.scan.findings import EXCUSE, LEGACY, Comment, Finding, Findings, Mention, Use, excuse
-from infinishim.routing.catalogue import Entry
+from infinishim.routing.catalogue import CATALOGUE, OPS, Entry
 
 _OPS = ("infini", "ops")
 _CORE = ("infinicore", "op")
@@ -28,13 +31,61 @@ _BEFORE_AN_EXPRESSION = frozenset(("return", "co_return", "co_await", "else", "d
 _LONGEST = 500
 """Tokens in a statement's head or an argument list. Broken source must not make the scan quadratic."""
 
+_ENTRY_POINTS = [entry for entry in LEGACY if entry.kind == "entry-point"]
+_BACKENDS = {f"{entry.name}_impl": entry for entry in _ENTRY_POINTS}
+_SUCCESSORS = {entry: CATALOGUE[f"{OPS}.{entry.successor}"].class_name for entry in LEGACY if entry.twin is entry}
+_CANONICAL = frozenset(_SUCCESSORS.values())
+
+# `in` is far faster than a regular expression, but finds "rope" in "property" and "Infinilm" in "InfinilmModel".
+_SUFFIXES = (
+    (b"Infinilm", re.compile(rb"Infinilm(?:(?<=[a-z]Infinilm)|\b)")),
+    (b"_infinilm", re.compile(rb"_infinilm(?<=[a-z]_infinilm)\b")),
+)
+_NAMES = [
+    (word.encode(), re.compile(rf"{word}(?<!\w{word})(_impl|_)?\b".encode()))
+    for entry in _ENTRY_POINTS
+    for word in (entry.name, entry.cpp_class)
+]
+_IN_CORE = re.compile(rb"(?:op|nn)\s*::|infinicore")
+
+
+def may_hold_a_site(data: bytes) -> bool:
+    """A site cannot be written without its operator's name, so most files need no parsing."""
+    data = data.replace(b"\\\n", b"").replace(b"\\\r\n", b"") if b"\\" in data else data
+    if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
+        return True
+    endings = {ending for word, whole in _NAMES if word in data for ending in whole.findall(data)}
+    return b"_" in endings or (bool(endings) and _IN_CORE.search(data) is not None)
+
+
+@dataclasses.dataclass(eq=False)
+class CppFinding(Finding):
+    function: Name = ()
+    """The function that holds it, with its namespaces."""
+    serves: Entry | None = None
+    """The InfiniCore entry point in whose definition or backend it stands."""
+    guarded: bool = False
+    """An `if` chooses between this call and one of the canonical operator."""
+
+
+@dataclasses.dataclass
+class CppFindings(Findings):
+    implements: set[Entry] = dataclasses.field(default_factory=set)
+    """The entry points that the file defines, or holds or registers a backend of."""
+    defines: set[Entry] = dataclasses.field(default_factory=set)
+    calls_canonical: bool = False
+    exports: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """Aliases of operators that the file uses itself, and that reach the files which include it."""
+    doubts: list[Mention] = dataclasses.field(default_factory=list)
+    """Places that may hide a site."""
+
 
 class CppScan:
     """Of one file, whose lines end in "\\n"."""
 
     def __init__(self, text: str) -> None:
-        self.findings = Findings()
-        self._tokens, self._offsets, comments = tokenize(text + "\n")
+        self.findings = CppFindings()
+        self._tokens, self._offsets, comments = tokens = tokenize(text + "\n")
         self._lines = text.split("\n")
         self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self._lines)]
         self._scopes = [Scope("namespace")]
@@ -43,14 +94,44 @@ class CppScan:
         self._in_directive = False
         self._statement = 0  # the index of its first token
         self._brace = (0, 0)  # the index of the last "{", and of the statement that it stands in
+        self._calls: dict[Entry, dict[int, CppFinding]] = defaultdict(dict)  # by the index of the first token
+        self._canonical: dict[str, list[int]] = defaultdict(list)
+        self._doubts = list(blind_spots(text, tokens))
+        self._unresolved: list[int] = []  # uses of an entry point's name that nothing here leads to InfiniCore
+        self._declared: set[str] = set()
         self._walk()
+        self._mark_guarded()
         for alias, entry in self._aliases:  # one that this file never uses is there for the files that include it
             if alias.is_used:
                 self._include(alias.at)
             else:
                 self._add(entry, alias.at, alias.at, None)
         self.findings.sites.sort(key=lambda site: (site.line, site.column))
-        excuse(self.findings.sites, [self._comment(*each) for each in comments if EXCUSE.search(each[1])])
+        excuses = [self._comment(*each) for each in comments if EXCUSE.search(each[1])]
+        excuse(self.findings.sites, excuses)
+        self._note_doubts(excuses)
+        operators = dict(self._aliases)
+        for name, alias in self._scopes[0].aliases.items():
+            if alias.is_used and alias in operators and name not in WORDS:
+                self.findings.exports[name] = operators[alias]
+
+    def _mark_guarded(self) -> None:
+        paired = [entry for entry in self._calls if _SUCCESSORS.get(entry) in self._canonical]
+        branches = Branches(self._tokens if paired else ())
+        for entry in paired:
+            calls = self._calls[entry]
+            for at in branches.alternatives(list(calls), self._canonical[_SUCCESSORS[entry]]):
+                calls[at].guarded = True
+
+    def _note_doubts(self, excuses: list[Comment]) -> None:
+        self._doubts += [
+            (self._offsets[at], f"{self._tokens[at]} is not traced to infinicore::op")
+            for at in self._unresolved
+            if self._tokens[at] not in self._declared
+        ]
+        excused = {comment.last_line + 1 if comment.stands_alone else comment.line for comment in excuses}
+        doubts = {Mention(self._position(offset)[0], what) for offset, what in self._doubts}
+        self.findings.doubts = sorted(doubt for doubt in doubts if doubt.line not in excused)
 
     def _walk(self) -> None:
         resume = 0
@@ -59,10 +140,13 @@ class CppScan:
                 continue
             if token in WORDS or token in self._scopes[-1].aliases:
                 self._name(at)
+            elif token in _CANONICAL:
+                self._note_if_called(token, at)
             elif token in ("{", "}", ";") and not self._in_directive:
                 if token == "{":
                     self._scopes.append(self._scopes[-1].enter(self._head(at)))
                     self._brace = (at, self._statement)
+                    self._note_if_serving()
                 elif token == "}" and len(self._scopes) > 1:
                     self._leave()
                 self._statement = self._brace[1] if token == "}" and self._closes_a_value(at) else at + 1
@@ -73,6 +157,26 @@ class CppScan:
             elif token == END_OF_DIRECTIVE:
                 self._in_directive = False
                 self._statement = at + 1
+
+    def _note_if_called(self, canonical: str, at: int) -> None:
+        if self._token(at + 1) == "::" and self._token(at + 2) in _METHODS["deprecated"]:
+            self._canonical[canonical].append(at)
+            self.findings.calls_canonical = True
+
+    def _note_if_serving(self) -> None:
+        if served := self._served():
+            self.findings.implements.add(served)
+            if _BACKENDS.keys().isdisjoint(self._scopes[-1].namespace):
+                self.findings.defines.add(served)
+
+    def _served(self) -> Entry | None:
+        """The entry point whose definition or backend this is."""
+        scope = self._scopes[-1]
+        words = (*scope.namespace, *scope.function)
+        if words[:2] != _CORE:
+            return None
+        found = (_BACKENDS.get(word) or (WORDS.get(word) if scope.function else None) for word in words[2:])
+        return next((entry for entry in found if entry and entry.kind == "entry-point"), None)
 
     def _closes_a_value(self, at: int) -> bool:
         """Such as a default argument or a member's initialiser, after which a function's head goes on."""
@@ -118,6 +222,7 @@ class CppScan:
             if not depth and token.startswith(("#el", "#endif")):
                 return index
             depth += token.startswith("#if") - (token == "#endif")
+        self._doubts.append((self._offsets[at], "`#if 0` never ends, so the rest of the file was not read"))
         return len(self._tokens)
 
     def _until(self, at: int, last: str) -> list[str]:
@@ -151,7 +256,7 @@ class CppScan:
             made = Alias((_OPS if entry.kind == "deprecated" else _CORE) + name[-1:], last)
             self._aliases.append((made, entry))
             self._change(aliases={**scope.aliases, alias: made})
-        elif not {*_OPS, *_CORE}.isdisjoint(name[-1:]) or alias in scope.aliases or alias in WORDS:
+        elif not {*_OPS, *_CORE, *_CANONICAL}.isdisjoint(name[-1:]) or alias in scope.aliases or alias in WORDS:
             self._change(aliases={**scope.aliases, alias: Alias(name, last)})
         return at + len(words) + 1
 
@@ -180,7 +285,7 @@ class CppScan:
         is_alias = written[-1] in scope.aliases and (len(written) == 1 or written[-1] not in WORDS)
         name = scope.expand(written[-1:] if is_alias else written)
         if name[-1] not in WORDS:
-            return
+            return self._note_if_called(name[-1], at) if name[-1] in _CANONICAL else None
         entry, word = WORDS[name[-1]], name[-1]
         after = at + 1
         if self._token(after) == ">" and self._token(first - 2) == "Operator":  # Operator<X>::Call
@@ -192,8 +297,26 @@ class CppScan:
         if not self._entry(name):
             if is_method and entry.kind == "deprecated":
                 self.findings.untraced.append(Mention(self._place(at)[0], "::".join(written)))
+            elif entry.twin and entry.kind == "entry-point":
+                self._note_unresolved(entry, first, at, is_method, opening)
+        elif word == entry.cpp_class and self._token(after) == "::" and self._token(after + 1).endswith("dispatcher"):
+            self.findings.implements.add(entry)
         elif self._is_use(entry, word, first, after, is_method, opening):
             self._add(entry, first, at, opening)
+
+    def _note_unresolved(self, entry: Entry, first: int, at: int, is_method: bool, opening: int | None) -> None:
+        """A header's alias or `using namespace`, or a macro, may make this name InfiniCore's."""
+        word, before = self._tokens[at], self._token(first - 1)
+        if word == entry.cpp_class:
+            is_use = is_method and self._scopes[-1].kind == "code"
+        elif before == ">" or (before.isidentifier() and before not in _BEFORE_AN_EXPRESSION):
+            self._declared.add(word)
+            return
+        else:
+            is_macro_argument = before == "(" and self._token(first - 2).isupper() and entry.name != "rope"
+            is_use = is_macro_argument or (opening is not None and self._scopes[-1].kind == "code")
+        if is_use:
+            self._unresolved.append(at)
 
     def _is_use(self, entry: Entry, word: str, first: int, after: int, is_method: bool, opening: int | None) -> bool:
         """As opposed to a declaration, a definition, or a namespace or variable of the same name."""
@@ -241,7 +364,11 @@ class CppScan:
             arguments = _joined(self._tokens[opening + 1 : last])
         line, column = self._place(first)
         use: Use = "reference" if opening is None else "call"
-        self.findings.sites.append(Finding(entry, use, line, column, self._place(last)[0], arguments))
+        site = CppFinding(entry, use, line, column, self._place(last)[0], arguments, serves=self._served())
+        site.function = (*self._scopes[-1].namespace, *self._scopes[-1].function)
+        self.findings.sites.append(site)
+        if opening is not None:
+            self._calls[entry][first] = site
 
     def _include(self, at: int) -> None:
         line = self._place(at)[0]

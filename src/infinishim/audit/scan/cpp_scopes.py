@@ -29,6 +29,8 @@ class Scope:
     aliases: dict[str, Alias] = field(default_factory=dict)
     opened: tuple[Name, ...] = ()
     """By `using namespace`."""
+    function: Name = ()
+    """The function around it, as its definition spells it."""
 
     def expand(self, name: Name) -> Name:
         if alias := self.aliases.get(name[0]):
@@ -43,7 +45,7 @@ class Scope:
 
     def enter(self, head: Sequence[str]) -> "Scope":
         """The scope that a brace opens, given the tokens between it and the statement before."""
-        inner = Scope("code", self.namespace, self.owners, self.aliases, self.opened)
+        inner = Scope("code", self.namespace, self.owners, self.aliases, self.opened, self.function)
         if "namespace" in head:
             inner.kind = "namespace"
             names = filter(str.isidentifier, head[head.index("namespace") + 1 :])
@@ -54,7 +56,8 @@ class Scope:
             inner.kind = "class"
             inner.owners |= words
         elif self.kind != "code":
-            inner.owners |= _function_name(head)
+            inner.function = _function_name(head)
+            inner.owners |= set(inner.function)
         return inner
 
 
@@ -81,12 +84,12 @@ def class_head(head: Sequence[str]) -> set[str] | None:
     return set(filter(str.isidentifier, head[at + 1 :]))
 
 
-def _function_name(head: Sequence[str]) -> set[str]:
+def _function_name(head: Sequence[str]) -> Name:
     for at in range(1, len(head)):
         word = head[at - 1]
         if head[at] == "(" and word.isidentifier() and not word.isupper() and word not in _NOT_FUNCTIONS:
-            return set(name_ending_at(head, at - 1)[0])
-    return set()
+            return name_ending_at(head, at - 1)[0]
+    return ()
 
 
 def name_ending_at(tokens: Sequence[str], at: int) -> tuple[Name, int]:
