@@ -1,5 +1,6 @@
 """Files that hold the compact copy of one call, for `infinishim replay`. Loading one runs no code from it."""
 
+import io
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from infinishim.core.views import Arguments
+from infinishim.core.writing import write_file
 from infinishim.dispatch.comparing.compact_copy import duplicate
 from infinishim.dispatch.plan import Plan
 
@@ -31,8 +33,9 @@ def save(folder: str, plan: Plan, args: Arguments) -> Path:
         call.operator, plan.decision.provider, call.platform.device_type, plan.policy.finite_cache, arguments
     )
     path = Path(folder, f"{call.operator.rpartition('.')[2]}-{os.urandom(4).hex()}.pt")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"format": FORMAT, "version": VERSION, **contents._asdict()}, path)
+    saved = io.BytesIO()
+    torch.save({"format": FORMAT, "version": VERSION, **contents._asdict()}, saved)
+    write_file(path, saved.getvalue())
     return path
 
 

@@ -4,7 +4,6 @@ import atexit
 import enum
 import gc
 import io
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -16,8 +15,8 @@ from infinishim.audit import reports
 from infinishim.audit.join import join
 from infinishim.audit.scan import scan
 from infinishim.audit.text import printable
-from infinishim.audit.writing import write_file
 from infinishim.cli.usage import bad_input, fail
+from infinishim.core.writing import same_file, write_file
 from infinishim.routing.ledger.records import read_ledgers
 
 
@@ -60,9 +59,7 @@ def command(
         accepted = baselines.load(baseline) if baseline else None
         reading = read_ledgers(*ledger) if ledger else None
         audit = join(scan(paths, exclude or ()), reading, target, finite_cache)
-        for path in filter(None, (output, write_baseline)):
-            if os.path.abspath(path) in audit.scan.paths:
-                fail(f"{path} is one of the scanned sources; needs another name")
+        _check_outputs(output, write_baseline, baseline, ledger or [], audit.scan.paths)
         report = reports.Report(audit, baselines.compare(audit, accepted) if accepted else None)
         if output:
             write_file(output, _rendered(format, report))
@@ -81,6 +78,20 @@ def command(
         print(printable(remark), file=sys.stderr)
     if report.comparison and report.comparison.failed:
         raise typer.Exit(1)
+
+
+def _check_outputs(
+    output: Path | None, new_baseline: Path | None, baseline: Path | None, ledgers: list[Path], sources: list[str]
+) -> None:
+    """Refuse to write over what the command reads, under whichever name."""
+    recorded = [file for place in ledgers for file in (place.rglob("*.jsonl") if place.is_dir() else [place])]
+    for option, path in (("--output", output), ("--write-baseline", new_baseline)):
+        others = {"one of the scanned sources": sources, "a file of the ledger": recorded}
+        if option == "--output":
+            others["the baseline"] = list(filter(None, (baseline, new_baseline)))
+        for what, files in others.items():
+            if path and any(same_file(path, file) for file in files):
+                fail(f"{option} is {path}, which is {what}; needs another name")
 
 
 def _rendered(format: Format, report: reports.Report) -> str:

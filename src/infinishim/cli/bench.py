@@ -3,7 +3,6 @@
 import dataclasses
 import fnmatch
 import json
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -47,7 +46,8 @@ def command(
             raise ValueError(f"--graphs is given, but the device is {device}; needs a CUDA device")
         rows = _choose(ledger, workloads, only, device)
         names = _providers(providers, device)
-        saved = _saved_orders(save)
+        if save is not None:
+            _check_save(save)
     trials: list[Trial] = []
     for row in track(rows, "Measuring", console=Console(stderr=True), transient=True, auto_refresh=False):
         scene = Scene(dataclasses.replace(row, page_size=page_size or row.page_size), device)
@@ -61,11 +61,8 @@ def command(
         _print_table(trials, graphs)
         print(*(f"{machine} {kind}: {', '.join(order)}" for kind, order in orders.items()), sep="\n")
     if save is not None:
-        saved.setdefault(machine, {}).update(orders)
         with bad_input():
-            draft = save.with_name(f".{save.name}.{os.getpid()}")
-            draft.write_text(tuning.dumps(saved))
-            draft.replace(save)
+            tuning.save(save, machine, orders)
         print(f"Saved. Load it with INFINISHIM_TUNING={save}.", file=sys.stderr)
     raise typer.Exit(1 if any(trial.wrong for trial in trials) else 0)
 
@@ -117,14 +114,12 @@ def _providers(given: str | None, device: str) -> list[str]:
     return [*(name for name in fitting if not registry.status(name).problem), "legacy"]
 
 
-def _saved_orders(path: Path | None) -> dict[str, dict[str, list[str]]]:
-    """What the file holds already, which saving keeps. Read before measuring, so that a bad path fails early."""
-    if path is not None and not path.parent.is_dir():
+def _check_save(path: Path) -> None:
+    """Before measuring, so that a bad path fails early."""
+    if not path.parent.is_dir():
         raise ValueError(f"--save is {path}; needs a path in a folder that exists")
-    orders: dict[str, dict[str, list[str]]] = {}
-    for (machine, kind), names in tuning.load(path) if path and path.exists() else ():
-        orders.setdefault(machine, {})[kind] = list(names)
-    return orders
+    if path.exists():
+        tuning.load(path)
 
 
 def _print_table(trials: list["Trial"], by_graph: bool) -> None:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from infinishim.cli.usage import HandOver
+from infinishim.cli.usage import HandOver, failing_streams
 
 COMMANDS = ("run", "audit", "migrate", "info", "bench", "plan", "replay")
 
@@ -28,7 +28,8 @@ def main() -> None:
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
     excepthook = sys.excepthook
     try:
-        build(chosen or COMMANDS)(prog_name="infinishim")
+        with failing_streams():
+            build(chosen or COMMANDS)(prog_name="infinishim")
         return
     except HandOver as handed:
         start = handed.start

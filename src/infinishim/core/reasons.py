@@ -88,6 +88,7 @@ SITE_CODES = {
     "token-stride": "Has no single stride from token to token",
     "rope-algo": "Computes its `algo`",
     "file": "Is in a file that cannot be rewritten",
+    "platform": "Has a replacement that upstream lacks on the platform",
     "c++": "Is C++",
 }
 """Why the audit holds a site back, or `migrate` declines it."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from infinishim.core.platform import Platform
+from infinishim.core.writing import update
 
 FORMAT = "infinishim-tuning"
 VERSION = 1
@@ -23,6 +24,19 @@ def architecture(platform: Platform) -> str:
 def dumps(orders: Mapping[str, Mapping[str, Sequence[str]]]) -> str:
     """The text of a file holding `orders[architecture][kind]`."""
     return json.dumps({"format": FORMAT, "version": VERSION, "orders": orders}, indent=2, sort_keys=True) + "\n"
+
+
+def save(path: str | os.PathLike[str], machine: str, orders: Mapping[str, Sequence[str]]) -> None:
+    """Add one architecture's orders to what the file holds now, which may be more than when they were measured."""
+
+    def merged(held: bytes | None) -> bytes:
+        machines: dict[str, dict[str, Sequence[str]]] = {}
+        for (other, kind), names in () if held is None else load(path):
+            machines.setdefault(other, {})[kind] = names
+        machines.setdefault(machine, {}).update(orders)
+        return dumps(machines).encode()
+
+    update(path, merged)
 
 
 def load(path: str | os.PathLike[str]) -> Orders:

@@ -1,35 +1,26 @@
-"""Rewrite legacy Python calls as upstream's canonical `infini.ops` calls."""
+"""Plan the rewrite of legacy calls as upstream's canonical ones, a file at a time."""
 
-import difflib
+import os
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from pathlib import Path
 
-from infinishim.audit.codemod.cpp_advice import cpp_advice
-from infinishim.audit.codemod.document import lines_of
+from infinishim.audit.codemod import cpp_module, module
+from infinishim.audit.codemod.change import Change
 from infinishim.audit.codemod.exports import Exports
-from infinishim.audit.codemod.fixer import Declined
-from infinishim.audit.codemod.module import Module, Outcome, check_site
-from infinishim.audit.model import Audit, Site
+from infinishim.audit.codemod.outcome import Edit, Options, Outcome
+from infinishim.audit.model import Audit, Site, shown
 from infinishim.audit.scan import File
-from infinishim.audit.scan.python import parse
-from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
+from infinishim.audit.scan.source import UnreadableError, decode, read_bytes
 from infinishim.core.reasons import Reason
+from infinishim.routing.catalogue import missing_on
 from infinishim.routing.ledger.records import source_digest
 
 TARGET = "infiniops"
 
-_CPP = Reason("c++", "only Python is rewritten")
-
-
-class Change(NamedTuple):
-    before: str
-    after: str
-    encoding: str
-
-    def diff(self, name: str) -> str:
-        """Unified, as `git apply` and `patch -p1` take it."""
-        lines = difflib.unified_diff(lines_of(self.before), lines_of(self.after), f"a/{name}", f"b/{name}")
-        return "".join(line if line[-1] in "\r\n" else f"{line}\n\\ No newline at end of file\n" for line in lines)
+Rewriter = Callable[[File, str, list[Site], Options], tuple[list[Edit], list[Outcome]]]
 
 
 @dataclass
@@ -37,51 +28,61 @@ class Migration:
     changes: dict[str, Change] = field(default_factory=dict)
     """By absolute path."""
     outcomes: list[Outcome] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
 
-def _rewrite_file(file: File, sites: list[Site], exports: Exports) -> tuple[Change, list[Outcome]]:
-    data = read_bytes(file.path)
-    text, encoding = decode(data, python=True)
-    if source_digest(data) != file.digest:
-        raise UnreadableError("it changed while it was being read")
-    if text.encode(encoding) != data:
-        raise UnreadableError(f"its bytes would not survive being written back as {encoding}")
-    module, outcomes = Module(file.path, text, exports), []
-    for site in sites:
-        try:
-            outcomes.append(module.rewrite(site))
-        except Declined as declined:
-            outcomes.append(Outcome(site, declined.reasons))
-    after = module.text()
-    try:
-        parse(unix_lines(after))
-    except UnreadableError as error:
-        raise UnreadableError(f"the rewritten file would not parse ({error})") from None
-    return Change(text, after, encoding), outcomes
-
-
-def plan(audit: Audit) -> Migration:
+def plan(audit: Audit, options: Options) -> Migration:
     """What to rewrite, given an audit against `TARGET`. Nothing is written."""
     migration = Migration()
-    candidates: dict[str, list[Site]] = {}
+    candidates = defaultdict(list)
     for site in audit.sites:
-        if site.finding and site.file and not site.file.is_python and site.entry.replacement and not site.excused:
-            migration.outcomes.append(Outcome(site, (_CPP,), cpp_advice(site.entry)))
-            continue
-        try:
-            check_site(site)
-            candidates.setdefault(site.path, []).append(site)
-        except Declined as declined:
-            migration.outcomes.append(Outcome(site, declined.reasons))
-    exports = Exports(audit.scan.paths)
+        if reason := _objection(site, options):
+            migration.outcomes.append(Outcome(site, (reason,)))
+        else:
+            candidates[site.path].append(site)
+    python = partial(module.rewrite, exports=Exports(audit.scan.paths))
+    roots = [os.path.realpath(path) for path in audit.scan.walk.paths]
+    written_as: dict[str, str] = {}
     for path, sites in candidates.items():
+        file, real = audit.scan.files[path], os.path.realpath(path)
         try:
-            change, outcomes = _rewrite_file(audit.scan.files[path], sites, exports)
+            if not any(map(Path(real).is_relative_to, roots)):
+                raise _Outside(f"it is a link to {real}, which is outside the scanned paths")
+            if written_as.setdefault(real, path) != path:
+                raise UnreadableError(f"it is the same file as {shown(written_as[real], audit.root)}")
+            change, outcomes = _rewrite_file(python if file.is_python else cpp_module.rewrite, file, sites, options)
         except (UnreadableError, RecursionError) as error:
-            migration.outcomes += [Outcome(site, (Reason("file", str(error), "rewrite it by hand"),)) for site in sites]
+            remedy = "name that file too" if isinstance(error, _Outside) else "rewrite it by hand"
+            migration.outcomes += [Outcome(site, (Reason("file", str(error), remedy),)) for site in sites]
             continue
         migration.outcomes += outcomes
         if change.after != change.before:
             migration.changes[path] = change
+            if os.path.islink(path):
+                migration.notices.append(f"{shown(path, audit.root)} is a link; the file that changes is {real}")
     migration.outcomes.sort(key=lambda outcome: (outcome.site.path, outcome.site.line))
     return migration
+
+
+class _Outside(UnreadableError):
+    """Of a file that no one asked to have written."""
+
+
+def _objection(site: Site, options: Options) -> Reason | None:
+    """To a rewrite in any language, whatever the code around the site."""
+    if site.excused:
+        return Reason("excused", "a comment excuses it", "remove the comment")
+    if site.entry.successor is None:
+        return site.reasons[0]
+    if site.finding is None:
+        return Reason("run-time", "the call was seen only at run time", "call it by its own name")
+    return missing_on(site.entry.successor, options.platform) if options.platform else None
+
+
+def _rewrite_file(rewriter: Rewriter, file: File, sites: list[Site], options: Options) -> tuple[Change, list[Outcome]]:
+    data = read_bytes(file.path)
+    if source_digest(data) != file.digest:
+        raise UnreadableError("it changed while it was being read")
+    source = decode(data, python=file.is_python)
+    edits, outcomes = rewriter(file, source.text, sites, options)
+    return Change(data, source, edits), outcomes

@@ -3,19 +3,12 @@
 import ast
 import itertools
 import re
-from collections.abc import Iterable
 from functools import cache, cached_property
-from typing import NamedTuple
 
+from infinishim.audit.codemod.outcome import Edit
 from infinishim.audit.scan.python import PythonScan, comments
 from infinishim.audit.scan.python_names import end, start
 from infinishim.audit.scan.source import unix_lines
-
-
-class Edit(NamedTuple):
-    start: int
-    end: int
-    text: str
 
 
 def lines_of(text: str) -> list[str]:
@@ -94,10 +87,3 @@ class Document:
     def comments(self) -> list[Edit]:
         found = ((self._starts[t.start[0] - 1] + t.start[1], t.string) for t in comments(unix_lines(self.text)))
         return [Edit(offset, offset + len(text), text) for offset, text in found]
-
-    def edited(self, edits: Iterable[Edit]) -> str:
-        pieces, done = [], 0
-        for edit in sorted(edits, key=lambda edit: edit[:2]):
-            pieces += [self.text[done : edit.start], edit.text]
-            done = edit.end
-        return "".join([*pieces, self.text[done:]])

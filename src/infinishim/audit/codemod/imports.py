@@ -6,9 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from infinishim.audit.codemod.document import Document, Edit, unused_name
+from infinishim.audit.codemod.document import Document, unused_name
 from infinishim.audit.codemod.exports import Exports
 from infinishim.audit.codemod.fixer import decline
+from infinishim.audit.codemod.outcome import Edit
 from infinishim.audit.scan.python_names import end, start
 from infinishim.audit.scan.spellings import FALLBACKS, SHIM, SPELLINGS
 from infinishim.routing.catalogue import OPS, Entry

@@ -4,19 +4,23 @@ import ast
 import re
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
-from infinishim.audit.codemod.document import Document, Edit
+from infinishim.audit.codemod.change import edited
+from infinishim.audit.codemod.document import Document
 from infinishim.audit.codemod.exports import Exports
 from infinishim.audit.codemod.fixer import FIXERS, UNKNOWN, Arg, Canonical, Declined, Fixer, decline
 from infinishim.audit.codemod.imports import Imports
 from infinishim.audit.codemod.operators import RENAMED
+from infinishim.audit.codemod.outcome import Edit, Options, Outcome
 from infinishim.audit.codemod.render import Renderer
 from infinishim.audit.evidence import reasons_of
 from infinishim.audit.join import TOO_MANY_LAYOUTS
 from infinishim.audit.model import Site
+from infinishim.audit.scan import File
 from infinishim.audit.scan.findings import Finding
+from infinishim.audit.scan.python import parse
 from infinishim.audit.scan.python_names import Names, last_word
+from infinishim.audit.scan.source import UnreadableError, unix_lines
 from infinishim.audit.scan.spellings import MODULES
 from infinishim.core.reasons import Reason
 
@@ -25,26 +29,24 @@ _PROBES = ("hasattr", "getattr", "setattr", "delattr", "object")  # the last as 
 _USES = {
     "class": Reason("class", "it uses the operator's class; needs the function", "call the function instead"),
     "reference": Reason("reference", "the operator is named here and called elsewhere", "call it by its own name"),
-    "run-time": Reason("run-time", "the call was seen only at run time", "call it by its own name"),
 }
 
 
-class Outcome(NamedTuple):
-    site: Site
-    reasons: tuple[Reason, ...] = ()
-    """Why the site is left alone; none if it is rewritten."""
-    note: str = ""
-    """On the rewrite, or on how to make it by hand."""
-
-
-def check_site(site: Site) -> None:
-    """Decline what cannot be rewritten whatever the code around it."""
-    if site.excused:
-        raise decline("excused", "a comment excuses it", "remove the comment")
-    if site.entry.replacement is None:
-        raise Declined(*site.reasons)
-    if site.use in _USES:
-        raise Declined(_USES[site.use])
+def rewrite(
+    file: File, text: str, sites: list[Site], options: Options, exports: Exports
+) -> tuple[list[Edit], list[Outcome]]:
+    module, outcomes = Module(file.path, text, exports), []
+    for site in sites:
+        try:
+            outcomes.append(module.rewrite(site))
+        except Declined as declined:
+            outcomes.append(Outcome(site, declined.reasons))
+    edits = module.edits()
+    try:
+        parse(unix_lines(edited(text, edits)))
+    except UnreadableError as error:
+        raise UnreadableError(f"the rewritten file would not parse ({error})") from None
+    return edits, outcomes
 
 
 def _check_evidence(site: Site, fixer: Fixer) -> None:
@@ -76,12 +78,16 @@ class Module:
         self._findings = {(each.line, each.column, each.entry): each for each in self._scan.findings.sites}
         self._edits: list[Edit] = []
 
-    def text(self) -> str:
-        return self._document.edited([*self._imports.edits(), *self._edits])
+    def edits(self) -> list[Edit]:
+        return [*self._imports.edits(), *self._edits]
 
     def rewrite(self, site: Site) -> Outcome:
         """Raises `Declined`, and then changes nothing."""
         assert site.finding is not None
+        if site.entry.replacement is None:
+            raise Declined(*site.reasons)
+        if site.use in _USES:
+            raise Declined(_USES[site.use])
         finding = self._findings[site.line, site.finding.column, site.entry]
         document, entry, node = self._document, site.entry, self._scan.nodes[finding]
         call = self._scan.call_of(node)

@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 
-from infinishim.audit.codemod.document import Document, Edit, unused_name
+from infinishim.audit.codemod.document import Document, unused_name
 from infinishim.audit.codemod.fixer import SLOT, Arg, Canonical, decline
 from infinishim.audit.codemod.ordering import arrange
+from infinishim.audit.codemod.outcome import Edit
 
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Tuple)
 
