@@ -69,7 +69,14 @@ def _list_outcomes(migration: Migration, audit: Audit, options: Options, written
         for site, reasons, note, replacement in outcomes:
             arrow = "" if reasons else f" -> {replacement or site.entry.successor}"
             out.line(f"  {shown(site.path, audit.root)}:{site.line}  {site.entry.name}{arrow}")
-            out.details(explanation(reasons) + [f"{'advice' if reasons else 'review'}: {note}"] * bool(note))
+            label = "advice:" if reasons else "review:"
+            out.details(explanation(reasons))
+            if "\n" in note:  # code, which is not wrapped
+                out.details([label])
+                for line in note.splitlines():
+                    out.line(f"      {line}".rstrip())
+            elif note:
+                out.details([f"{label} {note}"])
     operators = sorted({str(outcome.site.entry.successor) for outcome in moved})
     if options.platform is None:
         places = [f"{name}: {whereabouts(name)}" for name in operators]

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from infinishim.audit.codemod import cpp_module, module
-from infinishim.audit.codemod.change import Change
+from infinishim.audit.codemod.change import Change, NewFile
 from infinishim.audit.codemod.exports import Exports
 from infinishim.audit.codemod.outcome import Edit, Options, Outcome
 from infinishim.audit.model import Audit, Site, shown
@@ -25,7 +25,7 @@ Rewriter = Callable[[File, str, list[Site], Options], tuple[list[Edit], list[Out
 
 @dataclass
 class Migration:
-    changes: dict[str, Change] = field(default_factory=dict)
+    changes: dict[str, Change | NewFile] = field(default_factory=dict)
     """By absolute path."""
     outcomes: list[Outcome] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

@@ -120,6 +120,20 @@ class Change:
                 yield _Block(first + same, stop, new[same:])
 
 
+class NewFile:
+    """One that must not exist yet."""
+
+    before = None
+
+    def __init__(self, text: str) -> None:
+        self.after = text.encode()
+
+    def diff(self, name: str) -> bytes:
+        lines = _lines(self.after)
+        header = b"--- /dev/null\n+++ %s\n@@ -0,0 +1,%d @@\n" % (_quoted(f"b/{name}"), len(lines))
+        return b"".join([header, *_marked(b"+", lines)])
+
+
 def _lines(data: bytes) -> list[bytes]:
     """As git splits them, whatever the encoding."""
     return io.BytesIO(data).readlines()
