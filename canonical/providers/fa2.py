@@ -32,6 +32,8 @@ _after_2_8_3 = False
 def _load() -> str:
     global _after_2_8_3
     package = importlib.import_module("flash_attn")
+    if getattr(package, "__name__", "").startswith("infinishim."):
+        raise ModuleNotFoundError("flash_attn is infinishim's own stand-in in this process")
     # FlashAttention 4 alone makes that import succeed, as an empty namespace.
     if not hasattr(package, "flash_attn_with_kvcache"):
         raise ModuleNotFoundError(name="flash-attn 2")

@@ -23,7 +23,7 @@ def _install() -> None:
         from infinishim.compat import install
     except ImportError:
         return
-    install()
+    install(flash_attn=os.environ.get("INFINISHIM_FLASH_ATTN") == "1")
 
 
 if __name__ == "sitecustomize":
