@@ -116,3 +116,53 @@ def test_a_baseline_written_without_a_ledger_accepts_calls_of_an_operator_that_i
     project.run("a.py")
     sites = project.sites("operator", "use", "new", options=("--baseline", baseline))
     assert sites[1:] == [("relu_infinilm", "run-time", False), ("sigmoid_infinilm", "run-time", True)]
+
+
+@pytest.fixture(params=["checkouts", "folders"])
+def roots(project, request):
+    """Two trees, and a file that has the same name and call in both."""
+    for name in ("core", "lm"):
+        project.write(f"{name}/a.py", PYTHON)
+        project.write(f"{name}/src/{name}.cc", CPP)
+        if request.param == "checkouts":
+            (project.root / name / ".git").mkdir()
+    return project.root / "core", project.root / "lm"
+
+
+@pytest.mark.parametrize("part", ["core", "lm", "lm/src", "lm/a.py"])
+def test_a_baseline_for_two_roots_holds_for_any_part_of_them(project, roots, tmp_path, part):
+    command("audit", *roots, "--write-baseline", tmp_path / "b.json")
+    moved = project.root.rename(tmp_path / "elsewhere")
+    assert "passed: 0 new sites, 0 stale" in command("audit", moved / part, "--baseline", tmp_path / "b.json").stdout
+
+
+def test_one_root_of_two_still_gets_its_own_new_and_stale_sites(project, roots, tmp_path):
+    command("audit", *roots, "--write-baseline", tmp_path / "b.json")
+    project.write("lm/a.py", PYTHON + AGAIN)
+    (roots[1] / "src" / "lm.cc").unlink()
+    assert "failed: 1 new site, 1 stale" in command("audit", roots[1], "--baseline", tmp_path / "b.json").stdout
+
+
+def test_a_baseline_for_one_root_excuses_nothing_in_another(roots, tmp_path):
+    command("audit", roots[1], "--write-baseline", tmp_path / "b.json")
+    report = json.loads(command("audit", *roots, "--baseline", tmp_path / "b.json", "--format", "json").stdout)
+    assert [site["path"] for site in report["sites"] if site["new"]] == ["core/a.py", "core/src/core.cc"]
+
+
+def test_renewing_a_baseline_on_one_root_keeps_the_others_entries(project, roots, tmp_path):
+    command("audit", *roots, "--write-baseline", both := tmp_path / "b.json")
+    project.write("lm/a.py", "")
+    command("audit", roots[1], "--baseline", both, "--write-baseline", both)
+    paths = [site["path"] for site in json.loads(both.read_text())["sites"]]
+    assert paths == ["core/a.py", "core/src/core.cc", "lm/src/lm.cc"]
+
+
+def test_moving_to_flash_attentions_entry_points_passes_the_gate(project, baseline):
+    project.write("c.cc", "void f() { infinicore::op::mha_varlen_(out, q); }")
+    assert project.audit("--baseline", baseline).exit_code == 0
+
+
+def test_with_a_kind_the_gate_judges_that_kind_alone(project, baseline):
+    project.write("c.cc", "void f() { infinicore::op::rope_(out, x); }")
+    assert project.audit("--baseline", baseline, "--kind", "deprecated").exit_code == 0
+    assert "failed: 1 new site, 0 stale" in project.audit("--baseline", baseline, "--kind", "entry-point").stdout

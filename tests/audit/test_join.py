@@ -105,8 +105,8 @@ def test_a_target_judges_the_recorded_calls_and_ranks_its_remedies(project):
         (["allocate the cache with block_size=256"], 3, 0.94),
         (["build the index tensors as int32"], 1, 0.04),
     ]
-    opening = project.audit("--target", "fa2").stdout.splitlines()[1]
-    assert opening == " 1. allocate the cache with block_size=256: frees 3 sites and 94% of calls"
+    best = "best first\n 1. allocate the cache with block_size=256: frees 3 sites and 94% of calls\n"
+    assert best in project.audit("--target", "fa2").stdout
 
 
 def test_finite_cache_lifts_the_objection_to_leaking_nan(project):

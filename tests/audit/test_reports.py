@@ -2,16 +2,19 @@ import io
 import json
 import os
 import re
+import subprocess
+import sys
 from html.parser import HTMLParser
 from urllib.parse import unquote_to_bytes
 
 import pytest
 from markdown_it import MarkdownIt
 
+import infinishim
 from infinishim.audit.summary import print_summary
 from infinishim.routing import policy
 from infinishim.routing.ledger.records import read_ledgers
-from support.project import HEADER, decodes
+from support.project import DECODE, HEADER, decodes
 
 ODD_NAME = "[red]<img src=x> |`*é* #%&amp;\x1b.py"
 ODD_SOURCE = "from infini import ops\nops.relu_infinilm('</pre><script>alert(1)</script>', y)\n"
@@ -63,7 +66,7 @@ def test_html_is_self_contained_and_shows_source_and_layouts_as_text(odd, tmp_pa
         assert shown in page.text
 
 
-def test_sarif_locates_each_site_and_marks_new_and_excused_ones(odd, tmp_path):
+def test_sarif_locates_each_site_and_raises_no_alert_for_an_excused_one(odd, tmp_path):
     odd.audit("--write-baseline", tmp_path / "baseline.json")
     odd.write("b.cc", "void f() { op::rope_(x);\n op::rope_(x); }\nvoid g() { op::rope_(y); } // infinishim: ignore")
     odd.write("broken.py", ODD_SOURCE + "(")
@@ -72,12 +75,14 @@ def test_sarif_locates_each_site_and_marks_new_and_excused_ones(odd, tmp_path):
     places = [result["locations"][0]["physicalLocation"] for result in run["results"]]
     uris = [place["artifactLocation"]["uri"] for place in places]
     assert log["version"] == "2.1.0" and all(re.fullmatch(r"[\w.%/-]+", uri, re.ASCII) for uri in uris)
-    assert [unquote_to_bytes(uri).decode() for uri in uris] == [ODD_NAME, "a.py", "b.cc", "b.cc", "b.cc"]
-    assert [place["region"]["startLine"] for place in places] == [2, 5, 1, 2, 3]
-    assert [result["level"] for result in run["results"]] == ["warning", "warning", "error", "error", "note"]
-    assert ["suppressions" in result for result in run["results"]] == [False] * 4 + [True]
+    assert [unquote_to_bytes(uri).decode() for uri in uris] == [ODD_NAME, "a.py", "b.cc", "b.cc"]
+    spans = [[place["region"][key] for key in ("startLine", "startColumn", "endLine", "endColumn")] for place in places]
+    assert spans == [[2, 1, 2, 56], [5, 5, 5, 5 + len(DECODE)], [1, 12, 1, 24], [2, 2, 2, 14]]
+    assert [result["level"] for result in run["results"]] == ["warning", "warning", "error", "error"]
+    for key in ("shortDescription", "fullDescription", "help"):
+        assert all(rule[key]["text"] for rule in run["tool"]["driver"]["rules"])
     assert {result["ruleId"] for result in run["results"]} == {rule["id"] for rule in run["tool"]["driver"]["rules"]}
-    assert len({json.dumps(result["partialFingerprints"]) for result in run["results"]}) == 5
+    assert len({json.dumps(result["partialFingerprints"]) for result in run["results"]}) == 4
     assert "broken.py" in json.dumps(run["invocations"])
 
 
@@ -117,3 +122,8 @@ def test_summary_lists_a_current_operator_only_if_it_was_verified(project, verif
     print_summary(read_ledgers(project.ledger).records, file := io.StringIO())
     assert file.getvalue().startswith("infinishim: no legacy operator was called\n")
     assert ("reshape_and_cache_flash" in file.getvalue()) == bool(verify)
+
+
+def test_version_prints_the_version():
+    result = subprocess.run([sys.executable, "-m", "infinishim.cli", "--version"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, f"infinishim {infinishim.__version__}\n")

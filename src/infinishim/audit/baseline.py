@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from infinishim.audit.model import Audit, Site, relative
-from infinishim.audit.scan.findings import Use
+from infinishim.audit.scan.findings import LEGACY, Use
+from infinishim.audit.scan.walk import work_tree
 
 FORMAT = "infinishim-baseline"
 VERSION = 1
 
 _USES = (*get_args(Use), "run-time")
+_KINDS = {entry.name: entry.kind for entry in LEGACY}
 
 
 class Key(NamedTuple):
@@ -42,26 +44,65 @@ class Comparison(NamedTuple):
         return bool(self.new or self.unreadable)
 
 
-def key_of(site: Site, audit: Audit) -> Key:
+def key_of(site: Site, anchor: str) -> Key:
     arguments = site.finding.arguments if site.finding else ""
-    return Key(relative(site.path, audit.anchor), site.entry.name, site.use, arguments)
+    return Key(relative(site.path, anchor), site.entry.name, site.use, arguments)
 
 
-def _unreadable(audit: Audit) -> list[str]:
-    return [relative(path, audit.anchor) for path, _ in audit.unreadable]
+def _keys(audit: Audit, anchor: str) -> Counter[Key]:
+    return Counter(key_of(site, anchor) for site in audit.sites if not site.excused)
+
+
+def _anchor_of(baseline: Baseline, audit: Audit) -> str:
+    """The folder at which the baseline's paths start. It was written for some roots, which need not be today's."""
+    folders = {path if os.path.isdir(path) else os.path.dirname(path) for path in audit.scan.walk.paths}
+    inner = {work_tree(folder) for folder in {os.path.dirname(path) for path in audit.scan.files}}
+    tops = {work_tree(folder) or folder for folder in folders} | set(filter(None, inner))
+    candidates = {audit.anchor, *tops, *(str(parent) for top in tops for parent in Path(top).parents)}
+    paths = {path for path in (*(key.path for key in baseline.sites), *baseline.unreadable) if not os.path.isabs(path)}
+
+    def fit(anchor: str) -> tuple[int, int, int, bool]:
+        listed = (_keys(audit, anchor) & baseline.sites).total()
+        present = sum(os.path.exists(os.path.join(anchor, path)) for path in paths)
+        holds_a_root = sum(os.path.join(anchor, path.partition("/")[0]) in tops for path in paths)
+        return listed, present, holds_a_root, anchor == audit.anchor
+
+    return max(sorted(candidates, reverse=True), key=fit)
+
+
+def _absolute(path: str, anchor: str) -> str:
+    return os.path.normpath(os.path.join(anchor, path))
 
 
 def _listed(items: list[Any]) -> str:
     return "[" + ",".join(f"\n    {json.dumps(item)}" for item in items) + ("\n  ]" if items else "]")
 
 
-def dump(audit: Audit) -> str:
-    """Sorted, and one site to a line, so that it diffs cleanly."""
-    counts = Counter(key_of(site, audit) for site in audit.sites if not site.excused)
+def dump(audit: Audit, renewed: Baseline | None = None, kind: str | None = None) -> str:
+    """Sorted, and one site to a line, so that it diffs cleanly.
+
+    Of the baseline that it renews, it keeps what lies outside the scanned paths or is of another kind.
+    """
+    renewed = renewed or Baseline(Counter(), frozenset())
+    old = _anchor_of(renewed, audit)
+    anchor = os.path.commonpath([old, audit.anchor])
+
+    def is_outside(path: str) -> bool:
+        return not any(Path(_absolute(path, old)).is_relative_to(given) for given in audit.scan.walk.paths)
+
+    def moved(path: str) -> str:
+        return relative(_absolute(path, old), anchor)
+
+    counts = _keys(audit.only(kind), anchor)
+    for key, count in renewed.sites.items():
+        if (is_outside(key.path) and key.use != "run-time") or kind not in (None, _KINDS.get(key.operator)):
+            counts[key._replace(path=moved(key.path))] = count
+    unreadable = {relative(path, anchor) for path in audit.scan.unreadable}
+    unreadable.update(map(moved, filter(is_outside, renewed.unreadable)))
     sites = [{**key._asdict(), "count": count} for key, count in sorted(counts.items())]
     return (
         f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n'
-        f'  "sites": {_listed(sites)},\n  "unreadable": {_listed(_unreadable(audit))}\n}}\n'
+        f'  "sites": {_listed(sites)},\n  "unreadable": {_listed(sorted(unreadable))}\n}}\n'
     )
 
 
@@ -99,14 +140,15 @@ def load(path: str | os.PathLike[str]) -> Baseline:
         raise ValueError(f"baseline {path}: {error}") from None
 
 
-def compare(audit: Audit, baseline: Baseline) -> Comparison:
+def compare(audit: Audit, baseline: Baseline, kind: str | None = None) -> Comparison:
     """Also sets `is_new` on the audit's sites. Of identical calls in a file, the last ones count as new."""
-    left = baseline.sites.copy()
+    anchor, left = _anchor_of(baseline, audit), baseline.sites.copy()
+    audit = audit.only(kind)
     for site in audit.sites:
         if not site.excused:
-            key = key_of(site, audit)
+            key = key_of(site, anchor)
             left[key] -= 1
-            site.is_new = left[key] < 0
+            site.is_new = left[key] < 0 and not site.is_settled
     if all(key.use != "run-time" for key in baseline.sites):
         # Without a ledger, a baseline can list only where an operator is handed on, and not where it is then called.
         handed_on = {site.entry for site in audit.sites if site.use in ("class", "reference") and not site.is_new}
@@ -115,12 +157,12 @@ def compare(audit: Audit, baseline: Baseline) -> Comparison:
                 site.is_new = False
 
     def was_looked_for(key: Key) -> bool:
-        path = os.path.normpath(os.path.join(audit.anchor, key.path))
+        path = _absolute(key.path, anchor)
         is_readable = audit.scan.walk.covers(path) and path not in audit.scan.unreadable
-        return is_readable and (audit.has_ledger or key.use != "run-time")
+        return is_readable and kind in (None, _KINDS.get(key.operator)) and (audit.has_ledger or key.use != "run-time")
 
     return Comparison(
         [site for site in audit.sites if site.is_new],
         [(key, count) for key, count in sorted(left.items()) if count > 0 and was_looked_for(key)],
-        [path for path in _unreadable(audit) if path not in baseline.unreadable],
+        sorted({relative(path, anchor) for path in audit.scan.unreadable} - baseline.unreadable),
     )

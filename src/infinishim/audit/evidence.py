@@ -25,6 +25,11 @@ def total(records: Sequence[Record]) -> Figures:
     )
 
 
+def calls_in(records: Iterable[Record]) -> int:
+    """Each call once, though several sites rest on its record."""
+    return sum({id(record): record.figures.calls for record in records}.values())
+
+
 def reasons_of(records: Iterable[Record]) -> list[Reason]:
     return list(dict.fromkeys(reason for record in records for reason in record.decision.reasons))
 

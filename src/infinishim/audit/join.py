@@ -6,15 +6,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from infinishim.audit.chain import follow
 from infinishim.audit.evidence import is_legacy, total
 from infinishim.audit.locate import Locator, inside
 from infinishim.audit.model import Audit, Site, relative
 from infinishim.audit.scan import Scan
+from infinishim.audit.scan.cpp import CppFindings
+from infinishim.audit.scan.cpp_tree import CppTree, Place
+from infinishim.audit.scan.excuses import excused_lines
 from infinishim.audit.text import count
 from infinishim.core.call import Call
 from infinishim.core.decision import Decision
 from infinishim.core.reasons import Reason
-from infinishim.routing.catalogue import CATALOGUE
+from infinishim.routing.catalogue import CATALOGUE, platform_named
 from infinishim.routing.ledger.records import Reading, Record
 
 TOO_MANY_LAYOUTS = Reason(
@@ -68,10 +72,11 @@ class _Join:
         self.scan = scan
         self.notices: list[str] = []
         self._in_source = {
-            path: [Site(path, finding.line, finding.entry, finding, file) for finding in file.findings.sites]
+            path: [Site(path, each.line, each.entry, each, file, excused=each.excused) for each in file.findings.sites]
             for path, file in scan.files.items()
         }
         self._at_run_time: dict[tuple[str, int, str], Site] = {}
+        self._excused_lines = functools.cache(excused_lines)
 
     def sites(self) -> list[Site]:
         sites = [site for sites in self._in_source.values() for site in sites]
@@ -108,6 +113,7 @@ class _Join:
 
     def _run_time_site(self, path: str, record: Record) -> Site:
         site = Site(path, record.line, CATALOGUE[record.call.operator], file=self.scan.files.get(path))
+        site.excused = record.line in self._excused_lines(path)
         return self._at_run_time.setdefault((path, record.line, record.call.operator), site)
 
 
@@ -120,6 +126,14 @@ def _scan_notices(scan: Scan) -> list[str]:
             for line, name in file.findings.untraced
         ]
     return notices if scan.paths else [*notices, "no Python or C++ file was found"]
+
+
+def _cpp_doubts(scan: Scan) -> list[str]:
+    places = CppTree(scan).alias_uses()
+    for path, file in scan.files.items():
+        if isinstance(file.findings, CppFindings):
+            places += [Place(path, *doubt) for doubt in file.findings.doubts]
+    return [f"{relative(path, scan.walk.root)}:{line}: {what}; not counted" for path, line, what in sorted(places)]
 
 
 def _ledger_notices(reading: Reading) -> list[str]:
@@ -137,11 +151,23 @@ def _ledger_notices(reading: Reading) -> list[str]:
     return list(dict.fromkeys(notices))
 
 
-def join(scan: Scan, reading: Reading | None = None, target: str | None = None, finite_cache: bool = False) -> Audit:
+def join(
+    scan: Scan,
+    reading: Reading | None = None,
+    target: str | None = None,
+    finite_cache: bool = False,
+    platform: str | None = None,
+) -> Audit:
+    platform = None if platform is None else platform_named(platform)
     records = list(filter(is_legacy, reading.records)) if reading else []
     joined = _Join(scan)
     joined.add(records if target is None else _on_target(records, target, finite_cache))
-    notices = [*_scan_notices(scan), *(_ledger_notices(reading) if reading else ()), *joined.notices]
+    doubts = _cpp_doubts(scan)
+    notices = [*_scan_notices(scan), *doubts, *(_ledger_notices(reading) if reading else ()), *joined.notices]
     if target is not None and reading is None:
         notices.append(f"there are no calls to replay on {target}; pass --ledger")
-    return Audit(scan, joined.sites(), notices, reading is not None, target)
+    sites = joined.sites()
+    for site in sites:
+        site.platform = platform
+    unsure = len(doubts) + sum(len(file.findings.untraced) for file in scan.files.values())
+    return Audit(scan, sites, notices, reading is not None, target, platform, unsure, follow(scan, sites))

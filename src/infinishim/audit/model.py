@@ -1,21 +1,26 @@
 """An audit's result, which every report shows."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from infinishim.audit.evidence import reasons_of, total, was_forced
+from infinishim.audit.evidence import calls_in, reasons_of, total, was_forced
 from infinishim.audit.scan import File, Scan
+from infinishim.audit.scan.cpp import CppFinding
 from infinishim.audit.scan.findings import Finding
 from infinishim.audit.scan.walk import work_tree
 from infinishim.core.reasons import Reason
-from infinishim.routing.catalogue import Entry
+from infinishim.routing.catalogue import Entry, missing_on
 from infinishim.routing.ledger.records import Figures, Record
 
 Status = Literal["blocked", "no-replacement", "unseen", "ready"]
 STATUSES: tuple[Status, ...] = ("ready", "blocked", "unseen", "no-replacement")
+
+Backing = Literal["deprecated", "moved", "current", "unknown"]
+"""What stands behind an entry point: a deprecated call in the scanned trees; an adapter that holds none any more;
+FlashAttention, as it always did; or code that was not scanned."""
 
 _NO_REPLACEMENT = Reason("no-replacement", "the operator has no canonical replacement", "keep this call on legacy")
 
@@ -32,36 +37,70 @@ class Site:
     file: File | None = None
     records: list[Record] = field(default_factory=list)
     """With the target's decisions, if there is a target."""
+    borrowed: list[Record] = field(default_factory=list)
+    """Calls of its callers, or of the function around it. They judge a site that has no records of its own."""
     is_new: bool = False
     """Not in the baseline."""
+    excused: bool = False
+    backing: Backing | None = None
+    """Of an entry point."""
+    platform: str | None = None
+    symbol: str = ""
+    """The C++ function, if the site is known only by that."""
+
+    @property
+    def is_settled(self) -> bool:
+        """An entry point with no deprecated call behind it."""
+        return self.backing in ("moved", "current")
+
+    @property
+    def todo(self) -> bool:
+        """Whether someone must still change it. Callers of a scanned deprecated call move when that call does."""
+        return not self.excused and self.backing in (None, "unknown")
+
+    @property
+    def guarded(self) -> bool:
+        return isinstance(self.finding, CppFinding) and self.finding.guarded
+
+    @property
+    def missing(self) -> Reason | None:
+        """Why it cannot move on the platform that was asked about, whatever its tensors."""
+        if self.platform is None or self.entry.successor is None or self.is_settled:
+            return None
+        return missing_on(self.entry.successor, self.platform)
+
+    @property
+    def evidence(self) -> list[Record]:
+        return self.records or self.borrowed
 
     @cached_property
     def refused(self) -> list[Record]:
         """The records that block the site. A run with no providers says nothing, if there was another."""
-        telling = [record for record in self.records if not was_forced(record)] or self.records
+        telling = [record for record in self.evidence if not was_forced(record)] or self.evidence
         return [record for record in telling if record.decision.route == "legacy"]
 
     @property
     def status(self) -> Status:
         if self.entry.replacement is None:
             return "no-replacement"
-        return "blocked" if self.refused else "ready" if self.records else "unseen"
+        return "blocked" if self.refused or self.missing else "ready" if self.evidence else "unseen"
 
     @property
     def reasons(self) -> list[Reason]:
-        return reasons_of(self.refused) if self.entry.replacement else [_NO_REPLACEMENT]
+        reasons = reasons_of(self.refused) if self.entry.replacement else [_NO_REPLACEMENT]
+        return [self.missing, *reasons] if self.missing else reasons
 
     @cached_property
     def figures(self) -> Figures:
         return total(self.records)
 
     @property
-    def use(self) -> str:
-        return self.finding.use if self.finding else "run-time"
+    def calls_shown(self) -> str:
+        return f"{self.figures.calls:,}"
 
     @property
-    def excused(self) -> bool:
-        return self.finding is not None and self.finding.excused
+    def use(self) -> str:
+        return self.finding.use if self.finding else "run-time"
 
     @property
     def snippet(self) -> list[tuple[int, str]]:
@@ -90,6 +129,10 @@ class Audit:
     notices: list[str]
     has_ledger: bool
     target: str | None = None
+    platform: str | None = None
+    doubts: int = 0
+    """How many of the notices name a place that may hide a site."""
+    backings: dict[Entry, Backing] = field(default_factory=dict)
 
     @property
     def root(self) -> str:
@@ -102,15 +145,20 @@ class Audit:
 
     @property
     def calls(self) -> int:
-        return sum(site.figures.calls for site in self.sites)
+        return calls_in(record for site in self.sites for record in site.evidence)
 
     @property
     def refused_calls(self) -> int:
-        return sum(record.figures.calls for site in self.sites for record in site.refused)
+        refused = (site.evidence if site.missing and self.target else site.refused for site in self.sites)
+        return calls_in(record for records in refused for record in records)
 
     @property
     def unreadable(self) -> list[tuple[str, str]]:
         return sorted(self.scan.unreadable.items())
+
+    def only(self, kind: str | None) -> "Audit":
+        """With the sites of one kind, or with all."""
+        return replace(self, sites=[site for site in self.sites if kind in (None, site.entry.kind)])
 
     def counts(self) -> dict[Status, int]:
         statuses = [site.status for site in self.sites]

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from infinishim.audit.evidence import reasons_of
+from infinishim.audit.evidence import calls_in, reasons_of
 from infinishim.audit.model import Audit, Site
 from infinishim.audit.text import count, percent
 from infinishim.core.reasons import Reason
@@ -55,8 +55,8 @@ def _best_step(records: list[Record], made: frozenset[str]) -> frozenset[str]:
 
 
 def rank(audit: Audit) -> list[Remedy]:
-    blocked = [site for site in audit.sites if site.status == "blocked"]
-    records = [record for site in blocked for record in site.refused if _can_be_freed(record)]
+    blocked = [site for site in audit.sites if site.status == "blocked" and not site.missing]
+    records = list({id(each): each for site in blocked for each in site.refused if _can_be_freed(each)}.values())
     made: frozenset[str] = frozenset()
     remedies = []
     while records:
@@ -65,8 +65,9 @@ def rank(audit: Audit) -> list[Remedy]:
         freed = [record for record in records if _needs(record) <= made]
         records = [record for record in records if not _needs(record) <= made]
         sites = [site for site in blocked if all(_can_be_freed(r) and _needs(r) <= made for r in site.refused)]
-        blocked = [site for site in blocked if site not in sites]
-        calls = sum(record.figures.calls for record in freed)
+        unblocked = set(sites)
+        blocked = [site for site in blocked if site not in unblocked]
+        calls = calls_in(freed)
         reasons = [reason for reason in reasons_of(freed) if reason.remedy in step]
         involved = freed + [record for site in sites for record in site.refused]
         builds_on_others = any(_needs(record) - step for record in involved)

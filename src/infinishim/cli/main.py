@@ -2,19 +2,31 @@
 
 import importlib
 import sys
+from typing import Annotated
 
 import typer
 
+from infinishim import __version__
 from infinishim.cli.usage import HandOver, failing_streams
 
 COMMANDS = ("run", "audit", "migrate", "info", "bench", "plan", "replay")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"infinishim {__version__}")
+        raise typer.Exit
 
 
 def build(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
     @app.callback()
-    def infinishim() -> None:
+    def infinishim(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+        ] = False,
+    ) -> None:
         """Carry InfiniTensor's legacy *_infinilm operators across to the canonical ones."""
 
     for name in names:
@@ -29,7 +41,7 @@ def main() -> None:
     excepthook = sys.excepthook
     try:
         with failing_streams():
-            build(chosen or COMMANDS)(prog_name="infinishim")
+            build(() if sys.argv[1:] == ["--version"] else chosen or COMMANDS)(prog_name="infinishim")
         return
     except HandOver as handed:
         start = handed.start

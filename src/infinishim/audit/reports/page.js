@@ -16,6 +16,11 @@ function filter() {
     body.hidden = !(words.every((word) => text.includes(word)) && (!status || body.dataset.status === status));
     shown += !body.hidden;
   }
+  const isFiltering = Boolean(status || words.join(""));
+  for (const group of document.querySelectorAll(".group")) {
+    group.hidden = isFiltering && !group.querySelector("tbody:not([hidden])");
+    if (isFiltering && group.id === "folded") group.open = true;
+  }
   form.elements.shown.value = `${shown} of ${sites.length}`;
 }
 

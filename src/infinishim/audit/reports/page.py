@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from infinishim.audit.evidence import route_name
 from infinishim.audit.model import STATUSES, Site
-from infinishim.audit.reports.common import Report, remarks
+from infinishim.audit.reports.common import BACKINGS, Report, by_file, place, remarks, way
 from infinishim.audit.text import count, percent, printable
 
 _LAYOUTS_SHOWN = 4
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 def _layouts(site: Site) -> list[Layout]:
     """The most frequent first, and those that block the site before all."""
     calls: Counter[tuple[str, tuple[str, ...]]] = Counter()
-    for record in site.records:
+    for record in site.evidence:
         calls[route_name(record.decision), tuple(record.call.layout())] += record.figures.calls
     layouts = [Layout(route, number, list(lines)) for (route, lines), number in calls.most_common()]
     return sorted(layouts, key=lambda layout: not layout.route.startswith("legacy"))
@@ -57,9 +57,12 @@ def write(report: Report, file: TextIO) -> None:
     )  # fmt: skip
     environment.filters.update(number="{:,}".format, percent=percent, counted=count)
     audit = report.audit
+    counts = {status: sum(site.status == status for site in report.todo) for status in STATUSES}
+    judged = " on ".join(filter(None, (audit.target, audit.platform)))
     page = environment.get_template("page.html.j2").render(
-        report=report, audit=audit, project=os.path.basename(audit.root), statuses=STATUSES, counts=audit.counts(),
-        operators=_by_operator(audit.sites), layouts=_layouts, layouts_shown=_LAYOUTS_SHOWN, snippet=_snippet,
-        remarks=remarks, unreadable=[f"{report.path(path)}: {why}" for path, why in audit.unreadable],
+        report=report, audit=audit, project=os.path.basename(audit.root), statuses=STATUSES, counts=counts,
+        operators=_by_operator(report.todo), layouts=_layouts, layouts_shown=_LAYOUTS_SHOWN, snippet=_snippet,
+        place=place, way=way, by_file=by_file, backings=BACKINGS, remarks=remarks, judged=judged,
+        unreadable=[f"{report.path(path)}: {why}" for path, why in audit.unreadable],
     )  # fmt: skip
     file.write(page)

@@ -2,12 +2,17 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, TextIO
 
+from infinishim.audit.build_lists import Listing
 from infinishim.audit.model import Site
 from infinishim.audit.remedies import Remedy
 from infinishim.audit.reports.common import Report, routes
+from infinishim.audit.scan.cpp_tree import Place
+from infinishim.audit.todo import Task
+from infinishim.routing.catalogue import availability
 
 SCHEMA = 1
 
@@ -32,6 +37,25 @@ def _site(site: Site, report: Report) -> dict[str, Any]:
         "tests": figures.tests,
         "excused": site.excused,
         "new": site.is_new,
+        "todo": site.todo,
+        "guarded": site.guarded,
+        "backing": site.backing,
+        "symbol": site.symbol or None,
+        "advice": report.advice(site) or None,
+        "platforms": availability(site.entry.successor) if site.entry.successor else {},
+    }
+
+
+def _task(task: Task, report: Report) -> dict[str, Any]:
+    def places(items: Iterable[Site | Place | Listing]) -> list[dict[str, Any]]:
+        return [{"path": report.path(item.path), "line": item.line} for item in items]
+
+    return {
+        "operator": task.entry.name,
+        "successor": task.entry.successor,
+        "sites": places(task.sites),
+        "callers": places([*task.callers, *task.layers]),
+        "build_lists": places(task.listings),
     }
 
 
@@ -49,7 +73,11 @@ def write(report: Report, file: TextIO) -> None:
     audit, comparison = report.audit, report.comparison
     document = {
         "schema": SCHEMA,
+        "todo": len(report.todo),
+        "done": report.is_done,
+        "tasks": [_task(task, report) for task in report.tasks],
         "target": audit.target,
+        "platform": audit.platform,
         "summary": {"files": len(audit.scan.paths), "calls": audit.calls, "sites": audit.counts()},
         "remedies": [_remedy(remedy) for remedy in report.remedies],
         "sites": [_site(site, report) for site in audit.sites],
@@ -60,6 +88,7 @@ def write(report: Report, file: TextIO) -> None:
         ],
         "unreadable": [{"path": report.path(path), "reason": why} for path, why in audit.unreadable],
         "notices": audit.notices,
+        "traces": [{**traced._asdict(), "calls": calls} for traced, calls in report.traces.ranked()],
         "baseline": comparison and {
             "failed": comparison.failed,
             "new": len(comparison.new),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from infinishim.audit.scan.cpp import WORDS, CppScan
+from infinishim.audit.scan.cpp import CppScan, may_hold_a_site
 from infinishim.audit.scan.findings import LEGACY, Findings
 from infinishim.audit.scan.python import PythonScan
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
@@ -19,11 +19,9 @@ def _searches(words: Iterable[str]) -> list[tuple[bytes, re.Pattern[bytes]]]:
     return [(word.encode(), re.compile(rf"{word}(?<!\w{word})_?\b".encode())) for word in words]
 
 
-_IN_PYTHON = _searches(entry.name for entry in LEGACY if entry.kind == "entry-point")
-_IN_CPP = _searches(word for word, entry in WORDS.items() if entry.kind == "entry-point" and word[-1] != "_")
+_IN_PYTHON = _searches(["RoPE", *(entry.name for entry in LEGACY if entry.kind == "entry-point")])
 _SUFFIXES = [(word, re.compile(rb"%s(?<=[a-z]%s)\b" % (word, word))) for word in (b"_infinilm", b"Infinilm")]
 """As the end of a longer name, which InfiniLM's own `_infinilm` module and `InfinilmModel` are not."""
-_IN_CORE = re.compile(rb"op\s*::|infinicore")
 
 
 class File(NamedTuple):
@@ -48,14 +46,11 @@ class Scan:
 
 def _may_hold_a_site(data: bytes, is_python: bool) -> bool:
     """A site cannot be written without its operator's name, so most files need no parsing."""
+    if not is_python:
+        return may_hold_a_site(data)
     if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
         return True
-    if is_python and b"infinicore" not in data:
-        return False
-    for word, whole in _IN_PYTHON if is_python else _IN_CPP:
-        if word in data and whole.search(data):
-            return is_python or _IN_CORE.search(data) is not None
-    return False
+    return b"infinicore" in data and any(word in data and whole.search(data) for word, whole in _IN_PYTHON)
 
 
 def _is_python(path: str, data: bytes) -> bool:

@@ -365,6 +365,7 @@ class CppScan:
         line, column = self._place(first)
         use: Use = "reference" if opening is None else "call"
         site = CppFinding(entry, use, line, column, self._place(last)[0], arguments, serves=self._served())
+        site.end_column = self._place(last)[1] + len(self._tokens[last])
         site.function = (*self._scopes[-1].namespace, *self._scopes[-1].function)
         self.findings.sites.append(site)
         if opening is not None:

@@ -30,6 +30,8 @@ class Finding:
     also_at: list[range] = field(default_factory=list)
     """The lines of calls to the instance that this site makes."""
     excused: bool = False
+    end_column: int = 0
+    """Just past its last character, on `last_line`."""
 
 
 class Mention(NamedTuple):

@@ -104,6 +104,7 @@ class PythonScan:
         column = len(self._lines[line - 1].encode()[:bytes_in].decode()) + 1
         arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords])) if call else ""
         site = Finding(entry, use if call else "reference", line, column, end(call or node)[0], arguments)
+        site.end_column = len(self._lines[site.last_line - 1].encode()[: end(call or node)[1]].decode()) + 1
         self.findings.sites.append(site)
         self.nodes[site] = node
 

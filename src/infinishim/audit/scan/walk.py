@@ -1,6 +1,7 @@
 """List the source files under some paths, as git would see them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,6 +17,11 @@ CPP = (
     ".h", ".hh", ".hpp", ".hxx", ".h++", ".cuh", ".muh", ".inc", ".inl", ".ipp", ".tpp",
 )  # fmt: skip
 _SOURCES = PYTHON + CPP
+_BUILD_FILE = re.compile(
+    r"cmakelists\.txt|cmake\w*presets\.json|.*ops\.json|(gnu)?makefile.*|dockerfile.*|meson\.build|setup\.(py|cfg)"
+    r"|.*\.(lua|cmake|mk|bazel|bzl|toml|ya?ml|sh|bash|bat|ps1|env|dockerfile)",
+    re.IGNORECASE,
+)
 
 
 class Patterns(NamedTuple):
@@ -73,6 +79,7 @@ class Walk:
         self.unreadable: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         """Folders left out that no pattern names, and what each is."""
+        self.build_files: set[str] = set()
         patterns = [pattern.removeprefix("./") for pattern in exclude]
         folders = dict.fromkeys((self.root, os.getcwd())) if exclude else ()
         # From the working directory, only a pattern that spells a path counts: "build" must not hide build/demo
@@ -138,6 +145,9 @@ class Walk:
                 rules = rules + self._rules_in(folder)
             for name, entry in entries.items():
                 is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                may_list = not is_folder and _BUILD_FILE.fullmatch(name) and not self.is_excluded(entry.path)
+                if may_list and not _ignored(rules, entry.path, is_folder=False):
+                    self.build_files.add(entry.path)
                 wanted = name != ".git" if is_folder else name.lower().endswith(_SOURCES)
                 if not wanted or _ignored(rules, entry.path, is_folder) or self.is_excluded(entry.path, is_folder):
                     continue

@@ -1,0 +1,55 @@
+"""What someone must still change: the sites, grouped by operator, each with the code that depends on it."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from infinishim.audit.build_lists import Listing, build_lists
+from infinishim.audit.chain import served
+from infinishim.audit.model import Audit, Site, relative
+from infinishim.audit.scan.cpp_tree import Place
+from infinishim.audit.scan.rope_layers import rope_layers
+from infinishim.routing.catalogue import CATALOGUE, FUNCTIONAL, Entry
+
+_ROPE = CATALOGUE[f"{FUNCTIONAL}.rope"]
+_GLUE = re.compile(r"(^|/)(tests?|pybind\w*|bindings?)/|(^|/)test_[^/]*$|_test\.\w+$")
+
+
+@dataclass(eq=False)
+class Task:
+    entry: Entry
+    sites: list[Site] = field(default_factory=list)
+    callers: list[Site] = field(default_factory=list)
+    """Uses of the entry points that end in these sites."""
+    layers: list[Place] = field(default_factory=list)
+    """Uses of a RoPE layer, which calls such an entry point."""
+    listings: list[Listing] = field(default_factory=list)
+    """The lines of build files that name the operator."""
+
+
+def is_glue(path: str, root: str) -> bool:
+    """Whether a file is a test or a Python binding, by its path."""
+    return _GLUE.search(relative(path, root)) is not None
+
+
+def tasks_of(audit: Audit) -> list[Task]:
+    """One for each operator, and one more where it also stands behind an entry point. Deprecated calls come first."""
+    callers = defaultdict(list)
+    found: dict[tuple[Entry, frozenset[Entry]], Task] = {}
+    for site in audit.sites:
+        if site.backing == "deprecated":
+            callers[site.entry].append(site)
+        elif site.todo:
+            found.setdefault((site.entry, served(site)), Task(site.entry)).sites.append(site)
+    layers = [] if audit.backings[_ROPE] == "moved" else rope_layers(audit.scan)
+    if layers and audit.backings[_ROPE] == "unknown":
+        found.setdefault((_ROPE, frozenset()), Task(_ROPE))
+    for (entry, entry_points), task in found.items():
+        task.callers = [site for each in sorted(entry_points) for site in callers[each]]
+        task.layers = layers if _ROPE in (entry, *entry_points) else []
+    first = {task.entry: task for task in reversed(found.values())}
+    for listing in build_lists(audit.scan, audit.notices):
+        if listing.entry not in first:
+            first[listing.entry] = found[listing.entry, frozenset()] = Task(listing.entry)
+        first[listing.entry].listings.append(listing)
+    return sorted(found.values(), key=lambda task: (not task.sites, task.entry.kind != "deprecated"))
