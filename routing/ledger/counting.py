@@ -3,12 +3,10 @@
 import atexit
 import contextlib
 import itertools
-import json
 import os
 import socket
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -16,33 +14,17 @@ from typing import Any
 
 from infinishim.core.call import Call
 from infinishim.core.decision import Decision
-from infinishim.core.specs import TensorSpec
-from infinishim.routing.ledger.records import Record, figures_line, header_line, record_line
+from infinishim.core.imported import watch_imports
+from infinishim.routing.ledger.layouts import LAYOUTS, SIZED_LAYOUTS, layout_of
+from infinishim.routing.ledger.records import Record, encoded, figures_line, header_line, record_line
+from infinishim.routing.ledger.sources import digest_of_running
 
 VARIABLE = "INFINISHIM_LEDGER"
-_RUN_VARIABLE = "_INFINISHIM_RUN"
+RUN_VARIABLE = "_INFINISHIM_RUN"
+"""Under `infinishim run`: how the names of its files begin."""
 
-SIZED_LAYOUTS = 48
-"""A site's first records tell sizes apart, to the next power of two."""
-LAYOUTS = 96
-"""Its later ones ignore sizes. Past this many, one `mixed` record per route takes the rest."""
 SITES = 10_000
 """Sites beyond these, which only generated code has, are counted as one."""
-
-
-def _layout(value: Any, sized: bool) -> Hashable:
-    """An argument without the sizes that change from step to step: rows, table widths and length bounds."""
-
-    def rough(size: int) -> int:
-        return (size - 1).bit_length() + 1 if sized and size > 0 else min(size, 1)
-
-    if not isinstance(value, TensorSpec):
-        return rough(value) if type(value) is int else value
-    varying = value.ndim if "int" in value.dtype else 1
-    return (
-        *map(rough, value.shape[:varying]), value.shape[varying:], value.strides[varying:], value.dtype,
-        value.device, value.is_contiguous, value.last_is_dense, varying == 1 and value.is_aligned,
-    )  # fmt: skip
 
 
 class Tally:
@@ -60,7 +42,7 @@ class Tally:
         self.uncounted = 0  # steps of the counter that were no call
         self.tried = False  # by shadow verification
         self.written: dict[str, Any] | None = None
-        self.record.figures = type(self.record.figures)()
+        self.record.figures, self.record.source = type(self.record.figures)(), ""
 
     @property
     def calls(self) -> int:
@@ -80,9 +62,12 @@ class Ledger:
         self._sites: dict[tuple[str, int, str], dict[Hashable, Tally]] = {}
         self._numbers = itertools.count()
         self._folder = os.path.abspath(folder) if (folder := os.environ.get(VARIABLE)) else None
-        self._file: int | None = None
+        self._root = ""
         self.path: str | None = None
         """This process's file, once it has written one."""
+        self._is_ending = False
+        if self._folder:
+            watch_imports()
 
     def tally(self, path: str, line: int, call: Call, decision: Decision) -> Tally:
         """The tally that such a call from such a site counts on."""
@@ -92,7 +77,7 @@ class Ledger:
                 path, line = "<other sites>", 0
             tallies = self._sites.setdefault((path, line, call.operator), {})
             for sized, limit in ((True, SIZED_LAYOUTS), (False, LAYOUTS), (None, sys.maxsize)):
-                layout = () if sized is None else tuple([_layout(value, sized) for value in call.values])
+                layout = () if sized is None else layout_of(call, sized)
                 key = (route, sized, layout)
                 if key in tallies or len(tallies) < limit:
                     break
@@ -107,27 +92,39 @@ class Ledger:
     def records(self) -> list[Record]:
         return [tally.snapshot() for tally in self.tallies() if tally.calls]
 
-    def checkpoint(self, tally: Tally) -> None:
-        """Write a tally. That happens at its first call and each time it doubles, so a kill loses under half."""
+    def checkpoint(self, tally: Tally, is_last: bool = False) -> None:
+        """Write a tally. That happens at its first call and each time it doubles, so a kill loses under half.
+
+        Such a count says that it is a lower bound. The last one does not, so any call after it is written at once.
+        """
         with self.lock:
             record = tally.snapshot()
-            tally.due = 2 * record.figures.calls + tally.uncounted
-            if self._folder is None or not (record.figures.calls or tally.written):
+            calls, is_last = record.figures.calls, is_last or self._is_ending
+            tally.due = (calls + 1 if is_last else 2 * calls) + tally.uncounted
+            if self._folder is None or not (calls or tally.written):
                 return
+            record.figures.at_least = not is_last
             figures = figures_line(tally.number, record.figures)
+            if not tally.written:
+                record.source = tally.record.source = digest_of_running(record.path)
             if figures != tally.written:
                 self._append(figures if tally.written else record_line(tally.number, record))
                 tally.written = figures
 
     def flush(self) -> None:
         for tally in self.tallies():
-            self.checkpoint(tally)
+            self.checkpoint(tally, is_last=True)
+
+    def _end(self) -> None:
+        """Exit handlers and daemon threads may yet make calls, and nothing would write those later."""
+        self._is_ending = True
+        self.flush()
 
     def record_into(self, folder: str | os.PathLike[str]) -> str:
         """As `recording`, until exit. Returns how the names of this run's files begin, its children's included."""
         self._switch(os.path.abspath(folder), os.path.abspath(folder))
-        os.environ[_RUN_VARIABLE] = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        return os.environ[_RUN_VARIABLE]
+        os.environ[RUN_VARIABLE] = os.urandom(6).hex()
+        return os.environ[RUN_VARIABLE]
 
     @contextlib.contextmanager
     def recording(self, folder: str | os.PathLike[str]) -> Iterator[None]:
@@ -144,32 +141,36 @@ class Ledger:
             self.flush()
             self._restart()
             self._folder = folder
+            if folder:
+                watch_imports()
             if variable is None:
                 os.environ.pop(VARIABLE, None)
             else:
                 os.environ[VARIABLE] = variable
 
     def _restart(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
+        self.path = None
         for tally in self.tallies():
             tally.restart()
 
     def _after_fork(self) -> None:
         """The child leaves the parent's counts and file to the parent."""
-        self.lock = threading.RLock()
+        self.lock, self._is_ending = threading.RLock(), False
         self._restart()
 
+    def lines(self) -> list[dict[str, Any]]:
+        """A whole ledger of the counts so far."""
+        with self.lock:
+            snapshots = [(tally.number, tally.snapshot()) for tally in self.tallies() if tally.calls]
+        return [header_line(socket.gethostname(), self._root), *(record_line(*each) for each in snapshots)]
+
     def _append(self, line: dict[str, Any]) -> None:
+        """No descriptor is kept: a program that closed it would be given its number for a file of its own."""
         try:
-            lines = [line]
-            if self._file is None:
-                self._file = self._open()
-                lines.insert(0, header_line(socket.gethostname(), os.getcwd()))
-            data = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in lines).encode()
-            while data:
-                data = data[os.write(self._file, data) :]
+            if self.path is not None and os.path.exists(self.path):
+                _write(self.path, os.O_APPEND, [line])
+            else:  # the first line, or the folder was emptied
+                self._begin_file(line)
         except OSError as error:
             message = f"infinishim cannot write its ledger in {self._folder} ({error}); counting in memory only"
             self._folder = None
@@ -178,18 +179,30 @@ class Ledger:
             except RuntimeWarning:  # a filter made it an error, and a ledger must never stop inference
                 print(message, file=sys.stderr)
 
-    def _open(self) -> int:
+    def _begin_file(self, line: dict[str, Any]) -> None:
         from multiprocessing.util import Finalize
 
         folder = str(self._folder)
         os.makedirs(folder, exist_ok=True)
-        Finalize(None, self.flush, exitpriority=0)  # multiprocessing's forked workers skip `atexit`
-        parts = os.environ.get(_RUN_VARIABLE), socket.gethostname(), str(os.getpid()), os.urandom(3).hex()
+        Finalize(None, self._end, exitpriority=0)  # multiprocessing's forked workers skip `atexit`
+        with contextlib.suppress(FileNotFoundError):
+            self._root = os.getcwd()
+        parts = os.environ.get(RUN_VARIABLE), socket.gethostname(), str(os.getpid()), os.urandom(3).hex()
         self.path = os.path.join(folder, "-".join(filter(None, parts)) + ".jsonl")
-        return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        lost = [record_line(tally.number, tally.record) | tally.written for tally in self.tallies() if tally.written]
+        _write(self.path, os.O_CREAT | os.O_EXCL, [header_line(socket.gethostname(), self._root), *lost, line])
+
+
+def _write(path: str, flags: int, lines: list[dict[str, Any]]) -> None:
+    data, file = encoded(lines), os.open(path, os.O_WRONLY | flags, 0o666)
+    try:
+        while data:
+            data = data[os.write(file, data) :]
+    finally:
+        os.close(file)
 
 
 LEDGER = Ledger()
-atexit.register(LEDGER.flush)
+atexit.register(LEDGER._end)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=LEDGER._after_fork)

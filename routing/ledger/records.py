@@ -7,6 +7,7 @@ figures. Figures are totals, so the last line about a record is right whatever c
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -19,6 +20,14 @@ from infinishim.core.reasons import Reason
 
 FORMAT = "infinishim-ledger"
 VERSION = 1
+
+EDITED = "edited"
+"""In place of a digest: the file no longer held the code that ran."""
+NATIVE = Reason(
+    "native",
+    "the call was made from C++, which is recorded and not routed; needs a target to judge it",
+    "audit with --target infiniops",
+)
 
 
 class LedgerError(ValueError):
@@ -34,6 +43,8 @@ class Figures:
     worst_error: float = 0.0
     tests: list[str] = field(default_factory=list)
     """Names of tests that made such a call."""
+    at_least: bool = False
+    """The process was killed, or still runs, so it may have made up to twice as many calls."""
 
 
 @dataclass
@@ -52,13 +63,22 @@ class Record:
     root: str = ""
     """The working directory of the process."""
     source: str = ""
-    """The `source_digest` of the file at `path` when the record was written; empty if it could not be read."""
+    """The `source_digest` of the code at `path` that ran, or `EDITED`; empty if it could not be read."""
+    symbol: str = ""
+    """The C++ function that made the call. Without debug information `path` is its binary, and `line` is 0."""
+    nested: bool = False
+    """InfiniCore made this call on behalf of an entry point, whose own record counts it too."""
+
+    @property
+    def native(self) -> bool:
+        """Whether the call was made from C++. Only as recorded: a target's decision no longer says so."""
+        return any(reason.code == NATIVE.code for reason in self.decision.reasons)
 
 
 class Reading(NamedTuple):
     records: list[Record]
     notices: list[str]
-    """Lines and files that were skipped, and why."""
+    """Lines and files that were skipped, and what a recording could not see."""
 
 
 def source_digest(data: bytes) -> str:
@@ -73,15 +93,17 @@ def digest_of_file(path: str) -> str:
         return ""
 
 
-def header_line(host: str, root: str) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "host": host, "pid": os.getpid(), "root": root}
+def _given(**fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value}
+
+
+def header_line(host: str, root: str, notices: Iterable[str] = ()) -> dict[str, Any]:
+    header = {"format": FORMAT, "version": VERSION, "host": host, "pid": os.getpid(), "root": root}
+    return header | _given(notices=list(notices))
 
 
 def figures_line(number: int, figures: Figures) -> dict[str, Any]:
-    return {
-        "record": number,
-        **{key: value for key, value in asdict(figures).items() if value or key == "calls"},
-    }
+    return {"record": number, "calls": figures.calls, **_given(**asdict(figures))}
 
 
 def record_line(number: int, record: Record) -> dict[str, Any]:
@@ -89,11 +111,16 @@ def record_line(number: int, record: Record) -> dict[str, Any]:
         **figures_line(number, record.figures),
         "path": record.path,
         "line": record.line,
-        "source": record.source or digest_of_file(record.path),
+        "source": record.source or ("" if record.native else digest_of_file(record.path)),
         "mixed": record.mixed,
+        **_given(symbol=record.symbol, nested=record.nested),
         "call": record.call.to_json(),
         "decision": asdict(record.decision),
     }
+
+
+def encoded(lines: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
 
 
 def _field(line: dict[str, Any], key: str, *kinds: type) -> Any:
@@ -114,7 +141,8 @@ def _figures(line: dict[str, Any]) -> Figures:
     if not all(0 <= count < 2**63 for count in counts) or not all(isinstance(test, str) for test in tests):
         raise ValueError("a count is out of range or a test has no name")
     error = float(_field(line, "worst_error", float, int))
-    return Figures(counts[0], counts[1], counts[2], math.inf if math.isnan(error) else abs(error), tests)
+    error = math.inf if math.isnan(error) else abs(error)
+    return Figures(counts[0], counts[1], counts[2], error, tests, _field(line, "at_least", bool))
 
 
 def _record(line: dict[str, Any], root: str) -> Record:
@@ -138,27 +166,33 @@ def _record(line: dict[str, Any], root: str) -> Record:
         _figures(line),
         root,
         _field(line, "source", str, type(None)) or "",
+        _field(line, "symbol", str, type(None)) or "",
+        _field(line, "nested", bool, type(None)) or False,
     )
 
 
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise LedgerError(f"ledger {path} cannot be read: {error.strerror}") from None
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _read_file(path: Path, reading: Reading) -> None:
+def is_ledger(path: str | os.PathLike[str]) -> bool:
+    """Whether a file begins as a ledger does, of whatever version."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return re.match(rf'\s*{{\s*"format"\s*:\s*"{FORMAT}"', _text(file.read(256))) is not None
+
+
+def read_data(data: bytes, path: object, reading: Reading) -> None:
+    """Add to `reading` what the bytes of the file at `path` hold."""
     # A header starts afresh, so files joined end to end read as they did apart.
     records: dict[int, Record] | None = None
     root = ""
-    lines = _lines(path)
+    texts = _text(data).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
     for number, text in lines:
         try:
             line = json.loads(text)
@@ -167,6 +201,7 @@ def _read_file(path: Path, reading: Reading) -> None:
                     seen = line.get("version")
                     raise LedgerError(f"ledger {path} has version {seen!r}; this release reads {VERSION}")
                 records, root = {}, _field(line, "root", str)
+                reading.notices.extend(map(str, _field(line, "notices", list, type(None)) or ()))
             elif records is None:
                 raise ValueError("no header")
             elif "call" in line:
@@ -194,5 +229,8 @@ def read_ledgers(*places: str | os.PathLike[str]) -> Reading:
             files.setdefault(path.resolve(), path)
     reading = Reading([], [])
     for path in files.values():
-        _read_file(path, reading)
+        try:
+            read_data(path.read_bytes(), path, reading)
+        except OSError as error:
+            raise LedgerError(f"ledger {path} cannot be read: {error.strerror}") from None
     return Reading([record for record in reading.records if record.figures.calls], reading.notices)

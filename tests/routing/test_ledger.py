@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -11,8 +12,9 @@ import warnings
 import pytest
 import torch
 
+from infinishim.compat.infini import ops
 from infinishim.dispatch import dispatcher as dispatch
-from infinishim.routing.ledger import counting
+from infinishim.routing.ledger import counting, layouts
 from infinishim.routing.ledger.counting import LEDGER
 from infinishim.routing.ledger.records import read_ledgers
 from infinishim.routing.operators.attention import PAGED_ATTENTION
@@ -95,6 +97,38 @@ def test_killed_process_leaves_every_site_and_most_of_its_counts(ledger, tmp_pat
 
     assert in_fork(doomed) == -signal.SIGKILL
     assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 64, "paged_attention_prefill_infinilm": 1}
+    assert [record.figures.at_least for record in read_ledgers(tmp_path / "ledger").records] == [True, True]
+
+
+def test_worker_that_ends_well_leaves_exact_counts(ledger, tmp_path):
+    assert in_fork(lambda: repeat(16)) == 0
+    (record,) = read_ledgers(tmp_path / "ledger").records
+    assert (record.figures.calls, record.figures.at_least) == (16, False)
+
+
+def test_program_that_closes_every_descriptor_gets_no_ledger_line_in_its_own_file(ledger, tmp_path):
+    def daemon():
+        repeat(1)
+        os.closerange(3, 256)
+        own = [open(tmp_path / "own.txt", "a") for _ in range(100)]  # noqa: SIM115
+        repeat(6)
+        LEDGER.flush()
+        os._exit(len(own))
+
+    if (child := os.fork()) == 0:
+        daemon()
+    os.waitpid(child, 0)
+    assert (tmp_path / "own.txt").read_text() == ""
+    assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 7}
+
+
+def test_folder_removed_during_the_run_is_written_again_whole(ledger, tmp_path):
+    repeat(2, prefill_call)
+    repeat(1)
+    shutil.rmtree(tmp_path / "ledger")
+    repeat(4)
+    LEDGER.flush()
+    assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 5, "paged_attention_prefill_infinilm": 2}
 
 
 @pytest.mark.parametrize("fault", ["unwritable", "full"])
@@ -124,13 +158,14 @@ def test_bad_folder_does_not_raise_even_if_warnings_are_errors(tmp_path, capsys)
 
 def test_endless_layouts_keep_plans_records_and_file_bounded(ledger, tmp_path, monkeypatch, fresh_router):
     monkeypatch.setattr(dispatch, "PLAN_LIMIT", 50)
-    function, *args = decode_call(Batch([], []))
-    for step in range(1, 1500):
-        function(*args[:-2], 1 / step, args[-1])
+    for heads in range(1, 200):
+        q, cache = torch.ones(0, heads, 8), torch.ones(1, 1, 4, 8)
+        table, lens = torch.zeros(0, 1, dtype=torch.int32), torch.zeros(0, dtype=torch.int32)
+        ops.paged_attention_infinilm(q, cache, cache, table, lens, None, 1.0, torch.empty_like(q))
     LEDGER.flush()
     assert len(PAGED_ATTENTION.dispatcher._plans) == 50
-    assert [record.mixed for record in ledger()] == [False] * counting.LAYOUTS + [True]
-    assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 1499}
+    assert [record.mixed for record in ledger()] == [False] * layouts.LAYOUTS + [True]
+    assert calls_on_disk(tmp_path) == {"paged_attention_infinilm": 199}
     assert sum(file.stat().st_size for file in (tmp_path / "ledger").iterdir()) < 200_000
 
 
@@ -148,3 +183,35 @@ def test_aligned_and_misaligned_calls_get_a_record_each_although_one_provider_ta
         run(*decode_call(batch))
     assert len({record.decision.provider for record in ledger()}) == 1
     assert sorted((each.call.tensors[0].misalignment, each.figures.calls) for each in ledger()) == [(0, 1), (2, 2)]
+
+
+def causal_softmax(step):
+    ops.causal_softmax_infinilm(torch.ones(2, 1, step), torch.empty(2, 1, step))
+
+
+def softmax_on_a_slice(step):
+    ops.softmax_infinilm(torch.ones(2, step, 700)[:, :, :step], -1, None, torch.empty(2, step, step))
+
+
+def changing_scale(step):
+    ops.scaled_softmax_infinilm(torch.ones(1, 4), 1 / step, torch.empty(1, 4))
+
+
+def dense_cache(step):
+    new, cache = torch.ones(1, 2, 1, 8), torch.ones(1, 2, step, 8)
+    ops.kv_caching_infinilm(new, new, torch.zeros(1, dtype=torch.int32), cache, cache.clone())
+
+
+@pytest.mark.parametrize("call", [causal_softmax, softmax_on_a_slice, changing_scale, dense_cache])
+def test_sizes_that_grow_step_by_step_never_exhaust_the_layouts(call, ledger):
+    for step in range(1, 121):
+        call(step)
+    assert sum(record.figures.calls for record in ledger()) == 120
+    assert not any(record.mixed for record in ledger())
+
+
+@pytest.mark.parametrize("option", ["page_size", "head_dim"])
+def test_sizes_that_a_target_tells_apart_never_share_a_record(option, ledger):
+    for size in (256, 200):
+        run(*decode_call(Batch([1], [9], **{option: size})))
+    assert len(ledger()) == 2

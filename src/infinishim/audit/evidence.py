@@ -22,6 +22,7 @@ def total(records: Sequence[Record]) -> Figures:
         sum(each.mismatches for each in figures),
         max((each.worst_error for each in figures), default=0.0),
         sorted({test for each in figures for test in each.tests}),
+        any(each.at_least for each in figures),
     )
 
 
