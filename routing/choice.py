@@ -9,7 +9,7 @@ from infinishim.canonical.selection import no_provider, select
 from infinishim.core.call import Call
 from infinishim.core.decision import Decision, Refusals
 from infinishim.core.operation import Operation
-from infinishim.core.policy import Policy
+from infinishim.core.policy import BY_FIXTURE, Policy
 from infinishim.core.reasons import Reason
 from infinishim.core.views import Arguments
 from infinishim.dispatch.dispatcher import Choice
@@ -73,7 +73,7 @@ class Chooser:
         if self.entry.replacement is None:
             return (_NO_REPLACEMENT,)
         if policy.providers == () and policy.as_if is None:
-            return (_NO_PROVIDERS,)
+            return (BY_FIXTURE if policy.by_fixture else _NO_PROVIDERS,)
         return self.to_canonical(*call.values) if self.to_canonical else operation
 
 

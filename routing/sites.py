@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from infinishim.core.decision import Decision
 from infinishim.core.errors import InfiniLMDeprecationWarning, LegacyFallbackWarning
+from infinishim.core.policy import BY_FIXTURE
 from infinishim.routing.catalogue import Entry
 
 _warned: dict[Hashable, object] = {}
@@ -39,7 +40,7 @@ def warn_at(site: Caller, entry: Entry, decision: Decision) -> None:
         advice = f"use {entry.replacement}" if entry.replacement else "it has no canonical replacement yet"
         message = f"{entry.name} is deprecated; {advice}. Run `infinishim audit` to list remaining calls."
         _once(site, entry.qualified, InfiniLMDeprecationWarning, message)
-    if decision.route == "legacy":
+    if decision.route == "legacy" and BY_FIXTURE not in decision.reasons:
         codes = frozenset(reason.code for reason in decision.reasons)
         why = " ".join(f"{reason}." for reason in decision.reasons)
         remedy = "; ".join(dict.fromkeys(reason.remedy for reason in decision.reasons if reason.remedy))

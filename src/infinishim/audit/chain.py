@@ -11,6 +11,7 @@ from infinishim.audit.scan.cpp import CppFinding, CppFindings
 from infinishim.audit.scan.findings import LEGACY
 from infinishim.audit.scan.walk import CPP
 from infinishim.routing.catalogue import Entry
+from infinishim.routing.ledger.records import Record
 
 _ENTRY_POINTS = {entry.name: entry for entry in LEGACY if entry.kind == "entry-point"}
 _ADAPTER = re.compile(r"(\w+)_infiniops\.\w+")
@@ -60,7 +61,7 @@ def follow(scan: Scan, sites: Sequence[Site]) -> dict[Entry, Backing]:
     """Tell each entry point's sites what stands behind it, and judge each deprecated call by its callers' records."""
     found: dict[Entry, Backing] = {entry: "unknown" if entry.twin else "current" for entry in _ENTRY_POINTS.values()}
     found.update((entry, "moved") for entry in _in_view(scan) if entry.twin)
-    records = defaultdict(list)
+    records: dict[Entry, list[Record]] = defaultdict(list)
     for site in sites:
         records[site.entry] += site.evidence
     for site in sites:

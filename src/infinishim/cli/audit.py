@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -110,7 +111,10 @@ def _check_outputs(
     """Refuse to write over what the command reads, under whichever name."""
     recorded = [file for place in ledgers for file in (place.rglob("*.jsonl") if place.is_dir() else [place])]
     for option, path in (("--output", output), ("--write-baseline", new_baseline)):
-        others = {"one of the scanned sources": sources, "a file of the ledger": recorded}
+        others: dict[str, Sequence[str | Path]] = {
+            "one of the scanned sources": sources,
+            "a file of the ledger": recorded,
+        }
         if option == "--output":
             others["the baseline"] = list(filter(None, (baseline, new_baseline)))
         for what, files in others.items():

@@ -15,6 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--infinishim-ledger", metavar="DIR", help="Also keep the ledger, in this folder.")
     add("--infinishim-fail-on-fallback", action="store_true", help="Fail if a call ran on the legacy route.")
     add("--infinishim-baseline", metavar="FILE", help="Fail if a test reached a site that is not listed here.")
+    add("--infinishim-target", metavar="NAME", help="Hold calls to this target's contract, such as infiniops or fa2.")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
@@ -23,9 +24,28 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         from infinishim.compat import install, uninstall
         from infinishim.compat.children import install_in_children
 
+        if (target := early_config.known_args_namespace.infinishim_target) is not None:
+            _hold_to(target, early_config)
         install()
         install_in_children()
         early_config.add_cleanup(uninstall)
+
+
+def _hold_to(target: str, config: pytest.Config) -> None:
+    """For the process, and through the environment for its children."""
+    from infinishim.canonical.targets import target_named
+    from infinishim.core.policy import process_policy, variable
+    from infinishim.routing import configure
+
+    try:
+        target_named(target)
+    except ValueError as error:
+        raise pytest.UsageError(f"--infinishim-target: {error}") from None
+    before, environment = process_policy().target, pytest.MonkeyPatch()
+    configure(target=target)
+    environment.setenv(variable("target"), target)
+    config.add_cleanup(environment.undo)
+    config.add_cleanup(lambda: configure(target=before))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -37,8 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _is_on(options: object) -> bool:
-    names = ("infinishim", "infinishim_ledger", "infinishim_fail_on_fallback", "infinishim_baseline")
-    return any(getattr(options, name, None) for name in names)
+    endings = ("", "_ledger", "_fail_on_fallback", "_baseline", "_target")
+    return any(getattr(options, f"infinishim{ending}", None) not in (None, False) for ending in endings)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -57,9 +77,11 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.fixture
 def infinishim_route(request: pytest.FixtureRequest) -> Iterator[str]:
     """Runs the test twice. As "canonical", no call may fall back; as "legacy", every legacy call does."""
+    from infinishim.core.policy import scoped
     from infinishim.routing import policy
 
     if not hasattr(request, "param"):
         pytest.fail(f"{_MARKER} needs a test that pytest can parametrise, which a unittest.TestCase's is not")
-    with policy(providers=[], fallback=True) if request.param == "legacy" else policy(fallback=False):
+    forced = policy(providers=[], fallback=True) if request.param == "legacy" else policy(fallback=False)
+    with forced, scoped(by_fixture=True):
         yield request.param

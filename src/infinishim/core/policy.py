@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from infinishim.core.reasons import Reason
 from infinishim.core.tuning import Orders
 from infinishim.core.tuning import load as load_tuning
 
@@ -26,6 +27,8 @@ class Policy:
     tuning: Orders = ()
     target: str | None = None
     batch_invariant: bool = False
+    by_fixture: bool = False
+    """Set by the pytest fixture that forces each route in turn: no message is to advise undoing that."""
     dry_run: bool = False
     """Set by `explain`: stop at the decision."""
     as_if: str | None = None
@@ -34,6 +37,8 @@ class Policy:
     def but(self, **changes: Any) -> "Policy":
         return _shared(*{**vars(self), **changes}.values())
 
+
+BY_FIXTURE = Reason("policy", "the test asked for the legacy route")
 
 _shared = functools.lru_cache(maxsize=256)(Policy)
 

@@ -5,7 +5,7 @@ const sites = [...document.querySelectorAll("tbody")].map((body) => {
     more.hidden = !more.hidden;
     row.querySelector("button").setAttribute("aria-expanded", !more.hidden);
   });
-  return { body, text: row.textContent.toLowerCase() };
+  return { body, text: `${row.textContent} ${body.dataset.operator}`.toLowerCase() };
 });
 
 function filter() {
