@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
 
 
 def key_of(site: Site, anchor: str) -> Key:
-    arguments = site.finding.arguments if site.finding else ""
+    arguments = site.finding.arguments if site.finding else site.symbol
     return Key(relative(site.path, anchor), site.entry.name, site.use, arguments)
 
 

@@ -27,8 +27,10 @@ def total(records: Sequence[Record]) -> Figures:
 
 
 def calls_in(records: Iterable[Record]) -> int:
-    """Each call once, though several sites rest on its record."""
-    return sum({id(record): record.figures.calls for record in records}.values())
+    """Each call once, though several sites rest on its record, or InfiniCore passed it on."""
+    distinct = {id(record): record for record in records}.values()
+    outer = [record for record in distinct if not record.nested]
+    return sum(record.figures.calls for record in outer or distinct)
 
 
 def reasons_of(records: Iterable[Record]) -> list[Reason]:

@@ -14,6 +14,7 @@ from infinishim.audit.scan import Scan
 from infinishim.audit.scan.cpp import CppFindings
 from infinishim.audit.scan.cpp_tree import CppTree, Place
 from infinishim.audit.scan.excuses import excused_lines
+from infinishim.audit.symbols import Symbols
 from infinishim.audit.text import count
 from infinishim.core.call import Call
 from infinishim.core.decision import Decision
@@ -75,7 +76,7 @@ class _Join:
             path: [Site(path, each.line, each.entry, each, file, excused=each.excused) for each in file.findings.sites]
             for path, file in scan.files.items()
         }
-        self._at_run_time: dict[tuple[str, int, str], Site] = {}
+        self._at_run_time: dict[tuple[str, int, str, str], Site] = {}
         self._excused_lines = functools.cache(excused_lines)
 
     def sites(self) -> list[Site]:
@@ -84,9 +85,12 @@ class _Join:
 
     def add(self, records: Sequence[Record]) -> None:
         locator = Locator(self.scan)
+        symbols = Symbols(site for sites in self._in_source.values() for site in sites)
         versions = defaultdict(list)
         for record in records:
-            if path := locator.locate(record.path, record.root, record.source):
+            if record.symbol and not record.line:
+                self._add_by_symbol(record, symbols.sites_of(record))
+            elif path := locator.locate(record.path, record.root, record.source):
                 versions[path, record.source].append(record)
             else:
                 self._add_unscanned(record)
@@ -104,6 +108,15 @@ class _Join:
                 "recorded at its old lines went uncounted; run it again to record the new ones"
             )
 
+    def _add_by_symbol(self, record: Record, sites: Sequence[Site]) -> None:
+        if len(sites) == 1:
+            sites[0].records.append(record)
+        elif sites:  # it is not known which of them made the call, so each must fit it
+            for site in sites:
+                site.borrowed.append(record)
+        else:
+            self._add_unscanned(record)
+
     def _add_unscanned(self, record: Record) -> None:
         walk, path = self.scan.walk, record.path
         if not os.path.exists(path) and (parts := inside(path, record.root)):
@@ -113,8 +126,9 @@ class _Join:
 
     def _run_time_site(self, path: str, record: Record) -> Site:
         site = Site(path, record.line, CATALOGUE[record.call.operator], file=self.scan.files.get(path))
-        site.excused = record.line in self._excused_lines(path)
-        return self._at_run_time.setdefault((path, record.line, record.call.operator), site)
+        site.excused = record.line > 0 and record.line in self._excused_lines(path)
+        site.symbol = "" if record.line else record.symbol
+        return self._at_run_time.setdefault((path, record.line, site.symbol, record.call.operator), site)
 
 
 def _scan_notices(scan: Scan) -> list[str]:

@@ -74,20 +74,26 @@ class Site:
         return self.records or self.borrowed
 
     @cached_property
+    def judged(self) -> list[Record]:
+        """A call from C++ is not routed, so only a target gives it a verdict."""
+        return [record for record in self.evidence if not record.native]
+
+    @cached_property
     def refused(self) -> list[Record]:
         """The records that block the site. A run with no providers says nothing, if there was another."""
-        telling = [record for record in self.evidence if not was_forced(record)] or self.evidence
+        telling = [record for record in self.judged if not was_forced(record)] or self.judged
         return [record for record in telling if record.decision.route == "legacy"]
 
     @property
     def status(self) -> Status:
         if self.entry.replacement is None:
             return "no-replacement"
-        return "blocked" if self.refused or self.missing else "ready" if self.evidence else "unseen"
+        return "blocked" if self.refused or self.missing else "ready" if self.judged else "unseen"
 
     @property
     def reasons(self) -> list[Reason]:
-        reasons = reasons_of(self.refused) if self.entry.replacement else [_NO_REPLACEMENT]
+        records = self.refused if self.judged else self.evidence
+        reasons = reasons_of(records) if self.entry.replacement else [_NO_REPLACEMENT]
         return [self.missing, *reasons] if self.missing else reasons
 
     @cached_property
@@ -96,7 +102,7 @@ class Site:
 
     @property
     def calls_shown(self) -> str:
-        return f"{self.figures.calls:,}"
+        return "at least " * self.figures.at_least + f"{self.figures.calls:,}"
 
     @property
     def use(self) -> str:
@@ -148,8 +154,12 @@ class Audit:
         return calls_in(record for site in self.sites for record in site.evidence)
 
     @property
+    def judged_calls(self) -> int:
+        return calls_in(record for site in self.sites for record in site.judged)
+
+    @property
     def refused_calls(self) -> int:
-        refused = (site.evidence if site.missing and self.target else site.refused for site in self.sites)
+        refused = (site.judged if site.missing and self.target else site.refused for site in self.sites)
         return calls_in(record for records in refused for record in records)
 
     @property

@@ -71,5 +71,5 @@ def rank(audit: Audit) -> list[Remedy]:
         reasons = [reason for reason in reasons_of(freed) if reason.remedy in step]
         involved = freed + [record for site in sites for record in site.refused]
         builds_on_others = any(_needs(record) - step for record in involved)
-        remedies.append(Remedy(sorted(step), reasons, sites, calls, calls / audit.calls, builds_on_others))
+        remedies.append(Remedy(sorted(step), reasons, sites, calls, calls / audit.judged_calls, builds_on_others))
     return remedies

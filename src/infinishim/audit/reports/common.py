@@ -160,11 +160,16 @@ class Report:
     def traffic(self) -> str:
         """How the recorded calls went; empty if there are none."""
         audit = self.audit
-        if not audit.calls:
-            return ""
-        share = percent(1 - audit.refused_calls / audit.calls)
-        verb = f"would run canonical on {audit.target}" if audit.target else "ran canonical"
-        return f"{share} of {count(audit.calls, 'recorded call')} {verb}"
+        judged, parts = audit.judged_calls, []
+        least = "at least " * any(site.figures.at_least for site in audit.sites)
+        if judged:
+            verb = f"would run canonical on {audit.target}" if audit.target else "ran canonical"
+            parts.append(
+                f"{percent(1 - audit.refused_calls / judged)} of {least}{count(judged, 'recorded call')} {verb}"
+            )
+        if audit.calls > judged:
+            parts.append(f"{count(audit.calls - judged, 'call')} from C++ can be judged only with --target")
+        return "; ".join(parts)
 
     @property
     def traced(self) -> list[str]:
@@ -233,4 +238,4 @@ def label(site: Site) -> str:
 
 
 def routes(site: Site) -> list[str]:
-    return sorted({route_name(record.decision) for record in site.records})
+    return sorted({route_name(record.decision) for record in site.records if not record.native})

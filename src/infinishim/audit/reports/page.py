@@ -26,7 +26,9 @@ def _layouts(site: Site) -> list[Layout]:
     """The most frequent first, and those that block the site before all."""
     calls: Counter[tuple[str, tuple[str, ...]]] = Counter()
     for record in site.evidence:
-        calls[route_name(record.decision), tuple(record.call.layout())] += record.figures.calls
+        calls["from C++" if record.native else route_name(record.decision), tuple(record.call.layout())] += (
+            record.figures.calls
+        )
     layouts = [Layout(route, number, list(lines)) for (route, lines), number in calls.most_common()]
     return sorted(layouts, key=lambda layout: not layout.route.startswith("legacy"))
 

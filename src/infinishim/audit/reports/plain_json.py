@@ -37,6 +37,7 @@ def _site(site: Site, report: Report) -> dict[str, Any]:
         "tests": figures.tests,
         "excused": site.excused,
         "new": site.is_new,
+        "calls_at_least": figures.at_least,
         "todo": site.todo,
         "guarded": site.guarded,
         "backing": site.backing,
