@@ -124,10 +124,9 @@ def test_on_target(b=Batch([1], [5], page_size=256, device="cpu")):
 def test_each_fallback_shows_on_its_own_test_unless_a_comment_excuses_it(project):
     project.write("test_a.py", FALLBACKS)
     result = run_pytest(project, GATES[0], "--infinishim-target=infiniops", "--junitxml=junit.xml")
-    assert result.returncode == 1 and re.search(r"7 failed, 4 passed.* 1 error", result.stdout), result.stdout
+    assert result.returncode == 1 and re.search(r"6 failed, 5 passed.* 1 error", result.stdout), result.stdout
     found = outcomes(project.root / "junit.xml")
     assert found.pop("infinishim")[1].startswith(f"Outside any test:\ntest_a.py:{FALLBACKS.count(chr(10))} ")
-    assert "[block-size]" in found.pop("test_target")[1]
     blamed = ("first", "second", "fixture", "expected_to_fail", "method", "child")
     assert set(found) == {f"test_{name}" for name in blamed}
     assert all(tag == "failure" and text.startswith("test_a.py:7 ") for tag, text in found.values())

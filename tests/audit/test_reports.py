@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -127,3 +128,25 @@ def test_summary_lists_a_current_operator_only_if_it_was_verified(project, verif
 def test_version_prints_the_version():
     result = subprocess.run([sys.executable, "-m", "infinishim.cli", "--version"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, f"infinishim {infinishim.__version__}\n")
+
+
+MEASURE = """<script>
+for (const each of document.querySelectorAll("details, .more")) each.open = true, each.hidden = false;
+const width = document.documentElement.clientWidth;
+const cut = [...document.querySelectorAll("html, .card, th, td, dd")].filter(
+  (each) => each.scrollWidth > each.clientWidth + 1 || each.getBoundingClientRect().right > width + 1);
+const rows = document.querySelectorAll("td.status").length;
+document.title = JSON.stringify([width > 1200, rows, cut.map((each) => each.tagName)]);
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser_1300_pixels_wide_long_paths_push_nothing_off_the_page(odd, tmp_path):
+    calls = "infini::ops::PagedAttentionPrefillInfinilm::Call(a); op::mha_varlen_(b); op::random_sample_(c);"
+    odd.write(f"{'paged_attention_prefill/' * 6}{'x' * 200}.cc", f"void f() {{ {calls} }}")
+    (page := tmp_path / "audit.html").write_text(odd.audit("--format", "html", "--platform", "moore").stdout + MEASURE)
+    quiet = "gpu", "quic", "background-networking", "component-update", "sync"
+    options = ["--headless", "--no-first-run", "--window-size=1300,900", *(f"--disable-{each}" for each in quiet)]
+    options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
+    shown = subprocess.run(["chromium", *options, page.as_uri()], capture_output=True, text=True, timeout=240).stdout
+    assert json.loads(re.search("<title>(.*)</title>", shown)[1]) == [True, 5, []]
