@@ -29,6 +29,11 @@ def _has_tokens(op: ChunkedDeltaRule, platform: Platform) -> Iterator[Reason]:
         yield Reason("empty-batch", "q has no tokens; needs at least one", "skip the call for an empty batch")
 
 
+def _key_size(op: ChunkedDeltaRule, platform: Platform) -> Iterator[Reason]:
+    if op.key_dim > 256:
+        yield Reason("head-dim", f"the head size of k is {op.key_dim}; needs at most 256", "choose another provider")
+
+
 def _costs(op: ChunkedDeltaRule, platform: Platform) -> Iterator[Reason]:
     yield Reason("copy", f"gathers the slots of {op.requests.state.name} and copies its result into {op.out.name}")
     if op.requests.offsets is not None:
@@ -41,6 +46,9 @@ def _prepare(op: ChunkedDeltaRule, platform: Platform) -> Runner:
 
     def run(args: Arguments) -> None:
         q, k, v, g, beta, offsets, out = tensors(args)
+        if offsets is not None:
+            # 0.6.0 and 0.6.1 remember chunk tables by the tensor's identity, though callers refill it in place.
+            offsets = offsets[:]
         requests = Gathered(op.requests, args)
         result, final = chunked(
             q, k, v, g=g, beta=beta, initial_state=requests.initial(), cu_seqlens=offsets, state_v_first=True,
@@ -56,7 +64,7 @@ PROVIDER = Provider(
     "fla-core's chunked gated delta rule",
     {
         ChunkedDeltaRule: Implementation(
-            _prepare, (runs_on("nvidia", (8, 0)), half_precision, _has_tokens), (_costs,), options=()
+            _prepare, (runs_on("nvidia", (8, 0)), half_precision, _has_tokens, _key_size), (_costs,), options=()
         )
     },
     H100,

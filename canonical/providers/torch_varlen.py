@@ -1,7 +1,8 @@
-"""torch's own variable-length attention, a copy of FlashAttention 2 that is paged from torch 2.12."""
+"""torch's own variable-length attention, a copy of FlashAttention 2 that takes pages safely from torch 2.13."""
 
 import importlib
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,8 +28,9 @@ def _load() -> str:
         paged = "block_table" in inspect.signature(_varlen_attn_out()).parameters
     except (ImportError, AttributeError):
         paged = False
-    if not paged:
-        raise ModuleNotFoundError(f"torch {torch.__version__} has no paged varlen attention; needs 2.12 or later")
+    # 2.12 has pages, but its kernel does not take the `num_splits` that keeps them right.
+    if not paged or tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 13):
+        raise ModuleNotFoundError(f"torch {torch.__version__} has no usable paged attention; needs 2.13 or later")
     return f"torch {torch.__version__}"
 
 

@@ -107,6 +107,11 @@ def test_fa2s_old_copy_does_not_pass_for_fa4(monkeypatch):
         assert "overwritten" in registry.status("fa4").problem
 
 
+def test_torch_2_12_is_not_taken_for_its_paged_attention(monkeypatch, fresh_router):
+    monkeypatch.setattr(torch, "__version__", "2.12.1+cu130")
+    assert "needs 2.13 or later" in registry.status("torch").problem
+
+
 def test_later_fa2_builds_declare_their_sync(monkeypatch):
     simulators.install_fa2(monkeypatch, version="2.8.4")
     with only("fa2"):

@@ -1,5 +1,6 @@
 """The linear-attention operators as routed calls: errors, checks, verification, providers and compiling."""
 
+import dataclasses
 import sys
 import types
 
@@ -147,10 +148,13 @@ def test_one_graph_holds_all_four_operators_and_their_writes():
 
 @pytest.fixture
 def simulated_fla(monkeypatch):
-    """A simulator of fla-core's chunked operator, as its documentation describes it."""
+    """A simulator of fla-core's chunked operator, as documented, and with 0.6.0's memory of offsets by identity."""
+    remembered = []
 
     def chunk_gated_delta_rule(q, k, v, *, state_v_first, output_final_state, use_qk_l2norm_in_kernel, **others):
         assert state_v_first
+        remembered.append((others["cu_seqlens"], others["cu_seqlens"].clone()))
+        others["cu_seqlens"] = next(values for seen, values in remembered if seen is others["cu_seqlens"])
         own = indices(list(range(len(others["initial_state"]))))
         slots = {"initial_state_indices": own, "final_state_indices": own}
         out, finals = Case(
@@ -179,7 +183,18 @@ def test_fla_provider_gathers_scatters_and_blanks_skipped_tokens(simulated_fla):
         registry.provider("fla").implementation_of(op).prepare(op, H100)(args)
         return args[-1]
 
-    delta_case(1, 12, [0, 4, 6, 10], [0, -1, 2], [1, 5, 2], dtype=torch.half).check(through_fla)
+    case = delta_case(1, 12, [0, 4, 6, 10], [0, -1, 2], [1, 5, 2], dtype=torch.half)
+    case.check(through_fla)
+    case.arguments["cu_seqlens"].copy_(indices([0, 1, 3, 12]))  # as an engine refills its buffer
+    case.check(through_fla)
+
+
+def test_fla_has_its_own_rule_for_the_key_size():
+    _, op = chunk_call(**packed(CHUNK, dtype=torch.half).arguments)
+    fla = registry.provider("fla").implementation_of(op)
+    for size, codes in ((256, []), (257, ["head-dim"])):
+        wide = dataclasses.replace(op, k=op.k._replace(shape=(*op.k.shape[:-1], size)))
+        assert [reason.code for reason in fla.objections(wide, H100)] == codes
 
 
 def test_installed_fla_ranks_behind_native_and_ahead_of_plain_torch(simulated_fla):

@@ -234,6 +234,46 @@ def test_a_shape_that_this_release_of_cann_rejects_moves_to_sdpa_with_a_warning(
         assert_matches(paged(b), b.expected())
 
 
+def test_a_rejection_from_the_task_queue_is_waited_for_once_per_layout(cann, monkeypatch):
+    verdicts = [None, RuntimeError("the queued task failed, error code is 561002")]
+
+    def synchronize():
+        if error := verdicts.pop(0):
+            raise error
+
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    monkeypatch.setattr(torch.npu, "synchronize", synchronize, raising=False)
+    accepted, rejected = batch([3], [9]), batch([3], [9], head_dim=128)
+    for _ in range(2):
+        paged(accepted)
+    with pytest.warns(RuntimeWarning, match="skips provider ascend: CANN rejects the call"):
+        assert_matches(paged(rejected), rejected.expected())
+
+
+@pytest.mark.parametrize("unused", [50.0, torch.nan])
+@pytest.mark.parametrize(("call", "q_lens"), [(paged, [3, 4]), (decode, [1, 1])])
+def test_head_major_caches_go_in_as_they_are_even_where_shapes_could_hide_a_swap(cann, call, q_lens, unused):
+    b = batch(q_lens, [16, 41], heads=16, kv_heads=16, page_size=16, token_major=False, unused=unused)
+    assert_matches(call(b), b.expected())
+    assert (cann[0]["key"].data_ptr(), cann[0]["key"].shape) == (b.k_cache.data_ptr(), b.k_cache.shape)
+    costs = explain(ops.paged_attention_prefill_infinilm, *prefill_args(b)).costs
+    assert not [cost for cost in costs if "temporary" in cost.message]
+
+
+def test_caches_in_neither_order_or_in_two_are_refused(cann):
+    b = batch([3], [9])
+    for v_cache in (b.v_cache.contiguous(), b.v_cache.repeat(1, 1, 1, 2)[..., :64]):
+        b.v_cache = v_cache
+        decision = explain(ops.paged_attention_prefill_infinilm, *prefill_args(b))
+        assert {reason.code for reason in decision.refusals["ascend"]} == {"cache-layout"}
+
+
+@pytest.mark.parametrize(("size", "remedy"), [(32, "to 64"), (80, "to 128"), (256, "another provider")])
+def test_remedy_for_a_head_size_never_pads_downwards(size, remedy):
+    decision = explain(ops.paged_attention_prefill_infinilm, *prefill_args(batch(head_dim=size)), target="ascend")
+    assert [remedy in reason.remedy for reason in decision.reasons] == [True]
+
+
 def test_dense_keys_with_gaps_are_read_up_to_their_used_lengths(cann):
     b = batch([2, 3], [6, 9])
     dense(b, seqused_k=torch.tensor([4, 9], dtype=torch.int32))
@@ -273,7 +313,6 @@ def test_target_ascend_accepts_an_ordinary_call_on_any_machine_and_states_the_sy
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        ({"token_major": False}, "cache-layout"),
         ({"dtype": torch.float32}, "dtype"),
         ({"index_dtype": torch.int64}, "index-dtype"),
         ({"page_size": 24}, "block-size"),

@@ -88,8 +88,8 @@ def test_sdpa_passes_every_case_that_is_canonical(info):
 def test_ascend_passes_on_the_simulator(info, cann):
     result = info("--check", "ascend")
     assert result.exit_code == 0, result.output
-    assert list(outcomes(result).values()).count("pass") == 18
-    assert "[cache-layout]" in result.rows["decode, head-major cache"][3]
+    assert list(outcomes(result).values()).count("pass") == 19
+    assert outcomes(result)["decode, head-major cache"] == "pass"
 
 
 @pytest.mark.parametrize("name", ["decode, an empty row", "prefill, padded q", "cache write, strided, skipped slots"])

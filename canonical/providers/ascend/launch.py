@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from infinishim.canonical.providers.ascend.batches import Batch, count_blind, cut, query_rows
 from infinishim.canonical.providers.ascend.lengths import fetch
+from infinishim.canonical.providers.ascend.rules import is_head_major
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.core.platform import Platform
 from infinishim.core.policy import current
@@ -31,6 +33,11 @@ def _merge_heads(cache: Tensor) -> Tensor:
     return cache.view(*cache.shape[:2], -1)
 
 
+def _heads_first(cache: Tensor) -> Tensor:
+    """(N, P, Hk, D) as (N, Hk, P, D): a view of a head-major cache, and a copy only of `_clean_copy`'s pages."""
+    return cache.transpose(1, 2).contiguous()
+
+
 def _clean_copy(cache: Tensor, pages: Tensor, length: int) -> Tensor:
     """One sequence's pages in order, with zeros behind its last token."""
     copy = cache.index_select(0, pages)
@@ -38,16 +45,17 @@ def _clean_copy(cache: Tensor, pages: Tensor, length: int) -> Tensor:
     return copy
 
 
-def _paged_keys(batch: Batch, k: Tensor, v: Tensor, table: Tensor) -> dict[str, Any]:
+def _paged_keys(batch: Batch, k: Tensor, v: Tensor, table: Tensor, head_major: bool) -> dict[str, Any]:
     lengths, page_size = batch.key_lengths(), k.shape[1]
     # CANN checks no page id, and does not say that it leaves those past a sequence's end alone.
     table = table[batch.sequences, : -(-max(lengths) // page_size)].clamp(0, len(k) - 1).contiguous()
     if batch.gathered:
         k, v = (_clean_copy(cache, table[0], lengths[0]) for cache in (k, v))
         table = torch.arange(len(k), dtype=torch.int32, device=k.device)[None]
+    arranged = _heads_first if head_major else _merge_heads
     return {
-        "key": _merge_heads(k),
-        "value": _merge_heads(v),
+        "key": arranged(k),
+        "value": arranged(v),
         "actual_seq_lengths_kv": lengths,
         "block_table": table,
         "block_size": page_size,
@@ -97,8 +105,12 @@ def prepare(op: Attention, platform: Platform) -> Runner:
     look_for_nan = op.table is not None and not current().finite_cache
     constants = {"num_heads": op.heads, "num_key_value_heads": op.kv_heads, "scale": op.scale}
     packed = (op.query_tokens, op.heads, op.head_dim)
+    head_major = is_head_major(op)
+    # At this level CANN checks shapes in the queued task, so its verdict on a new layout has to be waited for.
+    await_verdict = os.environ.get("TASK_QUEUE_ENABLE") == "2"
 
     def run(args: Arguments) -> None:
+        nonlocal await_verdict
         q, k, v, table, out, lse = tensors(args)
         spans, tainted = fetch(op, args, look_for_nan)
         rows = query_rows(op, spans)
@@ -106,9 +118,12 @@ def prepare(op: Attention, platform: Platform) -> Runner:
         result = out.view(packed) if op.out.is_contiguous else q.new_empty(packed)
         totals = None if lse is None else lse.new_full((*packed[:2], 1), torch.inf)
         for done, batch in enumerate(cut(op, rows, spans, tainted)):
-            keys = _packed_keys(batch, k, v) if table is None else _paged_keys(batch, k, v, table)
+            keys = _packed_keys(batch, k, v) if table is None else _paged_keys(batch, k, v, table, head_major)
             try:
                 attend(**_queries(op, batch, q, result, totals), **keys, **constants)
+                if await_verdict:
+                    torch.npu.synchronize()  # type: ignore[attr-defined]
+                    await_verdict = False
             except RuntimeError as error:
                 if _SHAPE_ERROR in str(error) and not done:  # releases of CANN differ in what they take
                     raise ProviderRefusedError(f"CANN rejects the call: {error}") from error

@@ -19,6 +19,13 @@ from infinishim.kernels.attention import Attention
 _multiple_of_16 = head_dim_multiple(16)
 
 
+def is_head_major(op: Attention) -> bool:
+    """Whether CANN gets the pages as (N, Hk, P, D), not as (N, P, Hk * D)."""
+    caches = op.k, op.v
+    paged_by_head = op.table is not None and all(cache.transpose(1, 2).is_contiguous for cache in caches)
+    return paged_by_head and not all(cache.is_contiguous for cache in caches)
+
+
 def _features(op: Attention, platform: Platform) -> Iterator[Reason]:
     # CANN has a band mode, but ignores it when decoding and does not say whether a query counts towards it.
     if op.window_right > 0 and not op.is_decode and op.window_left < 0:
@@ -31,7 +38,7 @@ def _heads(op: Attention, platform: Platform) -> Iterator[Reason]:
     for what, seen, most in (
         ("the number of query heads", op.heads, 256),
         ("the number of query heads per KV head", op.group, 64),
-        ("KV heads times head size", op.kv_heads * op.head_dim if op.table else 0, 65535),
+        ("KV heads times head size", op.kv_heads * op.head_dim if op.table and not is_head_major(op) else 0, 65535),
     ):
         if seen > most:
             yield Reason("head-count", f"{what} is {seen}; needs at most {most}", "shard the heads over more devices")
@@ -44,7 +51,9 @@ def _head_size(op: Attention, platform: Platform) -> Iterator[Reason]:
         yield Reason(
             "head-dim",
             f"head size is {op.head_dim}; prefill needs 64 or 128, or 192 with neither pages nor grouped heads",
-            "pad the heads to 64 or 128",
+            f"pad the heads to {64 if op.head_dim < 64 else 128}"
+            if op.head_dim < 128
+            else "leave prefill to another provider; decode can stay on this one",
         )
 
 
@@ -59,12 +68,12 @@ def _cache(op: Attention, platform: Platform) -> Iterator[Reason]:
             "allocate the cache with block_size=128",
         )
     for cache in (op.k, op.v):
-        if not cache.is_contiguous:
+        if not cache.is_contiguous and not is_head_major(op):
             yield Reason(
                 "cache-layout",
                 f"{cache.name} has strides {cache.strides} as (blocks, block_size, kv_heads, head_dim); needs "
-                "to be contiguous in that order, to be viewed as (blocks, block_size, kv_heads * head_dim)",
-                "allocate each cache token-major, and give head-major operators cache.transpose(1, 2)",
+                "both caches contiguous in that order, or both as (blocks, kv_heads, block_size, head_dim)",
+                "allocate each cache as a tensor of its own",
             )
     # Documented for decode. Nothing says that prefill's offsets are wider.
     if op.k.numel >= 2**31:
@@ -87,7 +96,7 @@ def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
             "of a sequence that has one there",
         )
     for spec in op.data:
-        if not spec.is_contiguous:
+        if not spec.is_contiguous and not (is_head_major(op) and spec in (op.k, op.v)):
             yield Reason("copy", f"{spec.name} is not contiguous, so it goes through a temporary")
 
 
