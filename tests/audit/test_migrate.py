@@ -218,11 +218,6 @@ def test_names_that_another_module_relies_on_keep_their_meaning(project, user, i
     assert project.read("layers.py").splitlines()[0] == f"from infini.ops import {imports}"
 
 
-def test_cpp_sites_get_the_call_as_advice(project):
-    project.write("a.cc", "void f() { infini::ops::RearrangeInfinilm::Call(handle, config, x, y); }")
-    assert "infini::ops::Copy::Call(handle, config, input, false, out)" in " ".join(project.migrate().stderr.split())
-
-
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_by_default_nothing_is_written_and_stdout_is_a_patch(project):
     before, after = EDITS["inside an expression"]

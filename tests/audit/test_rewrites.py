@@ -7,7 +7,6 @@ from inspect import signature
 import pytest
 import torch
 
-from infinishim.audit.codemod.cpp_advice import cpp_advice
 from infinishim.compat.infini import ops
 from infinishim.routing.catalogue import ENTRIES
 from support.project import HEADER
@@ -199,8 +198,6 @@ def test_rewritten_call_stays_on_its_stream(passed_to):
     assert passed_to("fill", f"{PLAIN}\ns = 0\nops.zeros_infinilm(x, out, stream=s)").get("stream") == 0
 
 
-def test_every_operator_with_a_replacement_has_a_case_and_advice_for_cpp():
+def test_every_operator_with_a_replacement_has_a_case():
     movable = [entry for entry in ENTRIES if entry.replacement]
     assert {entry.name for entry in movable} == {name_of(statement) for _, statement in CASES}
-    for entry in movable:
-        assert entry.replacement.replace("_", "") + "::call(" in cpp_advice(entry).lower()

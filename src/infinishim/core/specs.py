@@ -57,6 +57,13 @@ class TensorSpec(NamedTuple):
         return True
 
     @property
+    def is_strictly_contiguous(self) -> bool:
+        """As InfiniOps judges. Unlike torch, it holds axes of size 1 to their strides too."""
+        needed = [size * stride for size, stride in zip(self.shape[1:], self.strides[1:], strict=True)]
+        is_broadcast = (1, 0) in zip(self.shape, self.strides, strict=True)
+        return not self.shape or (list(self.strides) == [*needed, 1] and not is_broadcast)
+
+    @property
     def is_aligned(self) -> bool:
         """Whether every row starts on a 16-byte boundary."""
         outer = zip(self.shape[:-1], self.strides[:-1], strict=True)

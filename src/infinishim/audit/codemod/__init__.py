@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from infinishim.audit.codemod import cpp_module, module
+from infinishim.audit.codemod import module
 from infinishim.audit.codemod.change import Change, NewFile
+from infinishim.audit.codemod.cpp import CppRewriter
 from infinishim.audit.codemod.exports import Exports
 from infinishim.audit.codemod.outcome import Edit, Options, Outcome
 from infinishim.audit.model import Audit, Site, shown
@@ -41,6 +42,7 @@ def plan(audit: Audit, options: Options) -> Migration:
         else:
             candidates[site.path].append(site)
     python = partial(module.rewrite, exports=Exports(audit.scan.paths))
+    cpp = CppRewriter(audit)
     roots = [os.path.realpath(path) for path in audit.scan.walk.paths]
     written_as: dict[str, str] = {}
     for path, sites in candidates.items():
@@ -50,7 +52,7 @@ def plan(audit: Audit, options: Options) -> Migration:
                 raise _Outside(f"it is a link to {real}, which is outside the scanned paths")
             if written_as.setdefault(real, path) != path:
                 raise UnreadableError(f"it is the same file as {shown(written_as[real], audit.root)}")
-            change, outcomes = _rewrite_file(python if file.is_python else cpp_module.rewrite, file, sites, options)
+            change, outcomes = _rewrite_file(python if file.is_python else cpp, file, sites, options)
         except (UnreadableError, RecursionError) as error:
             remedy = "name that file too" if isinstance(error, _Outside) else "rewrite it by hand"
             migration.outcomes += [Outcome(site, (Reason("file", str(error), remedy),)) for site in sites]
@@ -60,6 +62,8 @@ def plan(audit: Audit, options: Options) -> Migration:
             migration.changes[path] = change
             if os.path.islink(path):
                 migration.notices.append(f"{shown(path, audit.root)} is a link; the file that changes is {real}")
+    migration.changes |= cpp.new_files(migration.changes)
+    migration.notices += cpp.build_notices(migration.outcomes)
     migration.outcomes.sort(key=lambda outcome: (outcome.site.path, outcome.site.line))
     return migration
 

@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import difflib
 import io
 import itertools
 import os
@@ -13,6 +14,8 @@ from infinishim.audit.codemod.outcome import Edit
 from infinishim.audit.scan.source import Source, UnreadableError
 
 _CONTEXT = 3
+_LARGEST_SEARCH = 2500
+"""Old lines times new ones, among which those that an edit kept are looked for."""
 _BY_MARK = {
     codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be", codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be",
@@ -116,8 +119,13 @@ class Change:
                 new.pop()
                 stop -= 1
             same = len(list(itertools.takewhile(bool, map(bytes.__eq__, new, old[first:stop]))))
-            if new[same:] or first + same < stop:
-                yield _Block(first + same, stop, new[same:])
+            first, new = first + same, new[same:]
+            if len(new) * (stop - first) > _LARGEST_SEARCH:
+                yield _Block(first, stop, new)
+                continue
+            for fate, a, b, c, d in difflib.SequenceMatcher(None, old[first:stop], new).get_opcodes():
+                if fate != "equal":
+                    yield _Block(first + a, first + b, new[c:d])
 
 
 class NewFile:

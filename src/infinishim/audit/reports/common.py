@@ -54,10 +54,9 @@ class Report:
 
     @cached_property
     def _cpp_advice(self) -> dict[Site, str]:
-        from infinishim.audit.codemod.cpp_advice import cpp_advice
+        from infinishim.audit.codemod.cpp import advice_for
 
-        sites = (site for site in self.audit.sites if site.file and not site.file.is_python and site.finding)
-        return {site: cpp_advice(site.entry) for site in sites if site.entry.replacement}
+        return advice_for(self.audit)
 
     def advice(self, site: Site) -> str:
         """What to write in place of a site; empty if it can stay."""

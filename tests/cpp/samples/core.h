@@ -1,0 +1,62 @@
+// A simulator of as much of InfiniCore as operators.cc and the advice for it use.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "buffer.h"
+
+#define INFINICORE_ASSERT(condition) ((condition) ? void() : std::abort())
+
+namespace infinicore {
+
+using View = infini::ops::Tensor;
+using Shape = std::vector<std::size_t>;
+enum class DataType { I32 };
+
+struct Tensor {
+    Tensor(const View &view) : view{view} {}
+    Tensor(const simulator::Buffer &buffer) : view{buffer.tensor()} {}
+    static Tensor empty(const Shape &shape, DataType, int device);
+
+    const Tensor *operator->() const { return this; }
+    Shape shape() const;
+    int device() const { return 0; }
+    bool is_contiguous() const { return view.IsContiguous(); }
+    Tensor permute(const Shape &order) const;
+    Tensor unsqueeze(std::size_t axis) const;
+
+    View view;
+    std::shared_ptr<simulator::Buffer> storage;
+};
+
+namespace graph {
+using GraphTensor = Tensor;
+}
+
+namespace op {
+
+namespace infiniops {
+struct TensorMeta {
+    explicit TensorMeta(const Tensor &tensor) : view{tensor.view} {}
+    View tensor(const Tensor &tensor) const {
+        View moved = view;
+        moved.data() = const_cast<void *>(tensor.view.data());
+        return moved;
+    }
+    View view;
+};
+} // namespace infiniops
+
+using T = const Tensor &;
+using Maybe = std::optional<Tensor>;
+
+void paged_attention_(Tensor out, T q, T k, T v, T table, T lengths, Maybe slopes, float scale);
+void paged_attention_prefill_(Tensor out, T q, T k, T v, T table, T lengths, T offsets, Maybe slopes, float scale);
+void mha_kvcache_(Tensor out, T q, T k, T v, T lengths, T table, Maybe slopes, float scale);
+void mha_varlen_(Tensor out, T q, T k, T v, T cu_q, T cu_k, Maybe table, int max_q, int max_k, Maybe slopes, float scale);
+
+} // namespace op
+} // namespace infinicore
