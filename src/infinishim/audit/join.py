@@ -134,11 +134,9 @@ class _Join:
 def _scan_notices(scan: Scan) -> list[str]:
     root = scan.walk.root
     notices = [f"{relative(path, root)} is {what}; skipped" for path, what in sorted(scan.walk.skipped.items())]
+    notices += [f"{relative(path, root)} {why}; not counted" for path, why in sorted(scan.unscanned.items())]
     for path, file in scan.files.items():
-        notices += [
-            f"{relative(path, root)}:{line}: {name} is not traced to infini.ops; not counted"
-            for line, name in file.findings.untraced
-        ]
+        notices += [f"{relative(path, root)}:{line}: {why}; not counted" for line, why in file.findings.untraced]
     return notices if scan.paths else [*notices, "no Python or C++ file was found"]
 
 
@@ -183,5 +181,5 @@ def join(
     sites = joined.sites()
     for site in sites:
         site.platform = platform
-    unsure = len(doubts) + sum(len(file.findings.untraced) for file in scan.files.values())
+    unsure = len(doubts) + len(scan.unscanned) + sum(len(file.findings.untraced) for file in scan.files.values())
     return Audit(scan, sites, notices, reading is not None, target, platform, unsure, follow(scan, sites))

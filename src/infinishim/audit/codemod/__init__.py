@@ -80,6 +80,10 @@ def _objection(site: Site, options: Options) -> Reason | None:
         return site.reasons[0]
     if site.finding is None:
         return Reason("run-time", "the call was seen only at run time", "call it by its own name")
+    if site.finding.cell:
+        return Reason("file", f"it is in cell {site.finding.cell} of a notebook", "rewrite it by hand")
+    if site.finding.indirect:
+        return Reason("alias", "it gets the operator through another module", "import the operator in this one")
     return missing_on(site.entry.successor, options.platform) if options.platform else None
 
 

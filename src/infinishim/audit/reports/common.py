@@ -211,6 +211,8 @@ def way(entry: Entry) -> str:
 
 def place(site: Site, path: str) -> str:
     """`path` is the site's, as the format shows paths."""
+    if site.finding and site.finding.cell:
+        return f"{path}:cell {site.finding.cell}:{site.finding.cell_line}"
     return f"{path} in {site.symbol}" if site.symbol else f"{path}:{site.line}"
 
 

@@ -28,6 +28,8 @@ def _site(site: Site, report: Report) -> dict[str, Any]:
         "calls": figures.calls,
         "reasons": [vars(reason) for reason in site.reasons],
         "column": site.finding.column if site.finding else None,
+        "cell": (site.finding.cell or None) if site.finding else None,
+        "cell_line": (site.finding.cell_line or None) if site.finding else None,
         "use": site.use,
         "replacement": site.entry.replacement,
         "routes": routes(site),

@@ -61,7 +61,7 @@ def _region(line: int, text: str = "") -> dict[str, Any]:
 def _site_location(site: Site, report: Report) -> dict[str, Any]:
     text = "".join(site.file.lines[site.line - 1 : site.line]) if site.file else ""
     region = _region(site.line, text) | ({"snippet": {"text": text[:240]}} if text else {})
-    if finding := site.finding:
+    if (finding := site.finding) and not finding.cell:
         region |= {"startColumn": finding.column, "endLine": finding.last_line, "endColumn": finding.end_column}
     return _location(site.path, report, region=region)
 

@@ -1,27 +1,17 @@
 """Read Python and C++ sources for uses of legacy operators. Nothing that is scanned is imported or run."""
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from infinishim.audit.scan.cpp import CppScan, may_hold_a_site
-from infinishim.audit.scan.findings import LEGACY, Findings
-from infinishim.audit.scan.python import PythonScan
+from infinishim.audit.scan.findings import Findings
+from infinishim.audit.scan.python_files import PythonFiles
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.walk import CPP, PYTHON, Walk
+from infinishim.audit.scan.spellings import NAMED, OURS
+from infinishim.audit.scan.walk import Walk
 from infinishim.routing.ledger.records import source_digest
-
-
-def _searches(words: Iterable[str]) -> list[tuple[bytes, re.Pattern[bytes]]]:
-    """`in` is far faster than a regular expression, but finds "rope" in "property"."""
-    return [(word.encode(), re.compile(rf"{word}(?<!\w{word})_?\b".encode())) for word in words]
-
-
-_IN_PYTHON = _searches(["RoPE", *(entry.name for entry in LEGACY if entry.kind == "entry-point")])
-_SUFFIXES = [(word, re.compile(rb"%s(?<=[a-z]%s)\b" % (word, word))) for word in (b"_infinilm", b"Infinilm")]
-"""As the end of a longer name, which InfiniLM's own `_infinilm` module and `InfinilmModel` are not."""
 
 
 class File(NamedTuple):
@@ -42,46 +32,50 @@ class Scan:
     paths: list[str]
     files: dict[str, File] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
+    unscanned: dict[str, str] = field(default_factory=dict)
+    """Files that may hold a legacy call and were not read as code, each with a clause that says why."""
 
 
-def _may_hold_a_site(data: bytes, is_python: bool) -> bool:
-    """A site cannot be written without its operator's name, so most files need no parsing."""
-    if not is_python:
-        return may_hold_a_site(data)
-    if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
-        return True
-    return b"infinicore" in data and any(word in data and whole.search(data) for word, whole in _IN_PYTHON)
-
-
-def _is_python(path: str, data: bytes) -> bool:
-    name = path.lower()
-    if name.endswith(CPP):
-        return False
-    if name.endswith(PYTHON) or re.match(rb"#!.*python", data):
-        return True
-    raise UnreadableError("neither Python nor C++, by its name")
-
-
-def _scan_file(path: str) -> File | None:
+def _scan_cpp(path: str) -> File | None:
     data = read_bytes(path)
-    is_python = _is_python(path, data)
-    if not _may_hold_a_site(data, is_python):
+    if not may_hold_a_site(data):
         return None
-    text = unix_lines(decode(data, python=is_python).text)
+    text = unix_lines(decode(data).text)
     try:
-        findings = (PythonScan if is_python else CppScan)(text).findings
+        return File(path, False, text.split("\n"), source_digest(data), CppScan(text).findings)
     except RecursionError:
         raise UnreadableError("nested too deeply") from None
-    return File(path, is_python, text.split("\n"), source_digest(data), findings)
+
+
+def _named_in(path: str) -> str | None:
+    """Why a file in another language is worth a look."""
+    try:
+        text = decode(read_bytes(path)).text
+    except UnreadableError as error:
+        return f"may be code, and cannot be read ({error})"
+    named = OURS.search(text) and NAMED.search(text)
+    return f"names {named[0]}, and is neither Python nor C++" if named else None
 
 
 def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -> Scan:
     walk = Walk(paths, exclude)
     result = Scan(walk, walk.files(), unreadable=walk.unreadable)
-    for path in result.paths:
+    files = {}
+    for path, language in walk.languages.items():
         try:
-            if file := _scan_file(path):
-                result.files[path] = file
+            if language == "cpp":
+                files[path] = _scan_cpp(path)
+            elif language in ("python", "notebook"):
+                continue
+            elif path in walk.paths:
+                read_bytes(path)
+                raise UnreadableError("neither Python nor C++, by its name")
+            elif why := _named_in(path):
+                result.unscanned[path] = why
         except UnreadableError as error:
             result.unreadable[path] = str(error)
+    python = PythonFiles(walk.languages, result.unreadable, result.unscanned)
+    for path, found in python.scan().items():
+        files[path] = File(path, True, *found)
+    result.files = {path: file for path in result.paths if (file := files.get(path))}
     return result

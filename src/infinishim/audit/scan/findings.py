@@ -32,6 +32,11 @@ class Finding:
     excused: bool = False
     end_column: int = 0
     """Just past its last character, on `last_line`."""
+    indirect: bool = False
+    """Only the imports of another module show that it is the operator."""
+    cell: int = 0
+    """Of a notebook, from 1. The lines above are then those of the file, and the columns those of the cell."""
+    cell_line: int = 0
 
 
 class Mention(NamedTuple):
@@ -47,7 +52,7 @@ class Findings:
     includes: list[Mention] = field(default_factory=list)
     """Includes, imports and aliases of legacy operators."""
     untraced: list[Mention] = field(default_factory=list)
-    """Calls that bear a deprecated operator's name, and that could not be followed to `infini.ops`."""
+    """What may reach a legacy operator and could not be followed to one, each as a clause that says so."""
 
 
 class Comment(NamedTuple):

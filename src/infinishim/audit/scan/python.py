@@ -5,18 +5,17 @@ import contextlib
 import io
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 
-from infinishim.audit.scan.findings import EXCUSE, LEGACY, Comment, Finding, Findings, Mention, Use, excuse
+from infinishim.audit.scan.findings import EXCUSE, Comment, Finding, Findings, Mention, Use, excuse
+from infinishim.audit.scan.python_doubts import Doubts
 from infinishim.audit.scan.python_names import Meaning, Names, end, imported, last_word, start
 from infinishim.audit.scan.source import UnreadableError
-from infinishim.audit.scan.spellings import MODULES, SPELLINGS
+from infinishim.audit.scan.spellings import MODULES, SPELLINGS, WORDS
 from infinishim.routing.catalogue import Entry
 
-_DEPRECATED = frozenset(
-    name for entry in LEGACY if entry.kind == "deprecated" for name in (entry.name, entry.class_name)
-)
-_WORDS = _DEPRECATED | {entry.name for entry in LEGACY}
+Trace = Callable[[str], Set[str]]
+"""From a dotted name that a module imports, to where it may end in the project's other modules."""
 
 
 def parse(text: str) -> ast.Module:
@@ -37,16 +36,25 @@ def comments(text: str) -> Iterator[tokenize.TokenInfo]:
 
 
 class PythonScan:
-    """Of one module, whose lines end in "\\n"."""
+    """Of one module, whose lines end in "\\n".
 
-    def __init__(self, text: str) -> None:
+    Args:
+        trace: Without it, the module is read alone.
+        aliases: The other names that the project's modules give to operators.
+    """
+
+    def __init__(self, text: str, trace: Trace | None = None, aliases: Set[str] = frozenset()) -> None:
         self.tree = parse(text)
-        self.names = Names(self.tree)
+        self.names = Names(self.tree, through_stars=trace is not None)
+        self._trace: Trace = trace or (lambda name: {name})
         self.findings = Findings()
         self.nodes: dict[Finding, ast.AST] = {}
         """The expression that names the operator at each site."""
         self._lines = text.split("\n")
-        self._find_sites()
+        doubts = Doubts(self.names, self._trace)
+        self._words = self.names.carriers(WORDS | aliases)
+        self._find_sites(doubts)
+        self.findings.untraced = doubts.all()
         self._find_imports()
         self.findings.sites.sort(key=lambda site: (site.line, site.column, site.entry.name))
         if EXCUSE.search(text):
@@ -64,18 +72,32 @@ class PythonScan:
         return parent if isinstance(parent, ast.Call) and parent.func is callee else None
 
     def _operators(self, node: ast.AST) -> list[Meaning]:
-        return [meaning for meaning in self.names.meanings(node) if meaning.name in SPELLINGS]
+        return [
+            meaning._replace(name=name)
+            for meaning in self.names.meanings(node)
+            for name in self._trace(meaning.name)
+            if name in SPELLINGS
+        ]
 
-    def _find_sites(self) -> None:
+    def exported(self) -> Iterator[str]:
+        """The top-level names under which another module can get an operator from this one."""
+        for name in self._words & self.names.module.bindings.keys():
+            for binding in self.names.module.bindings[name]:
+                if isinstance(binding.value, ast.expr):
+                    is_operator = any(not each.called_at for each in self._operators(binding.value))
+                else:
+                    is_operator = any(each in SPELLINGS for each in self._trace(binding.value or ""))
+                if is_operator:
+                    yield name
+
+    def _find_sites(self, doubts: Doubts) -> None:
         followed: set[ast.AST | None] = set()
         aliases, instance_calls = [], []
-        words = self.names.carriers(_WORDS)
-        for node in [node for node in self.names.reads if last_word(node) in words]:
+        for node in [node for node in self.names.reads if last_word(node) in self._words]:
             meanings = self._operators(node)
             call = self.call_of(node)
             if not meanings:
-                if call:
-                    self._note_if_untraced(node)
+                doubts.weigh(node, call)
                 continue
             instance_calls += [(each.called_at, call) for each in meanings if each.called_at and call]
             meanings = [meaning for meaning in meanings if not meaning.called_at]
@@ -105,16 +127,9 @@ class PythonScan:
         arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords])) if call else ""
         site = Finding(entry, use if call else "reference", line, column, end(call or node)[0], arguments)
         site.end_column = len(self._lines[site.last_line - 1].encode()[: end(call or node)[1]].decode()) + 1
+        site.indirect = not any(SPELLINGS.get(each.name) is entry for each in self.names.meanings(node))
         self.findings.sites.append(site)
         self.nodes[site] = node
-
-    def _note_if_untraced(self, callee: ast.AST) -> None:
-        if isinstance(callee, ast.Name) and callee.id in _DEPRECATED:
-            bindings = self.names.bindings(callee.id, callee)
-            if not bindings or any(isinstance(binding.value, str) for binding in bindings):
-                self.findings.untraced.append(Mention(callee.lineno, callee.id))
-        elif isinstance(callee, ast.Attribute) and callee.attr in _DEPRECATED:
-            self.findings.untraced.append(Mention(callee.lineno, callee.attr))
 
     def _find_imports(self) -> None:
         for node in self.names.imports:

@@ -102,7 +102,8 @@ class Names:
         reads: The scope of each name, attribute and call that the module evaluates.
     """
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, through_stars: bool = False) -> None:
+        """With `through_stars`, a name that nothing binds may come from any module imported with a star."""
         self.module = Scope(tree)
         self.parents: dict[ast.AST, ast.AST] = {}
         self.reads: dict[ast.AST, Scope] = {}
@@ -110,6 +111,8 @@ class Names:
         self._assigned: list[tuple[str, ast.expr | str]] = []
         self._meanings: dict[ast.AST, frozenset[Meaning]] = {}
         self._visit(tree, self.module, _EVERYWHERE)
+        stars = [node for node in self.imports if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
+        self.stars = [_prefix(node) for node in stars if through_stars]
 
     def meanings(self, node: ast.AST) -> frozenset[Meaning]:
         """All that an expression may stand for."""
@@ -142,10 +145,16 @@ class Names:
 
     def carriers(self, words: Set[str]) -> set[str]:
         """These words, and each name or attribute of `self` that an import or assignment may make stand for one."""
+        takers = defaultdict(list)
+        for name, value in self._assigned:
+            for word in _last_words(value):
+                takers[word].append(name)
         found = set(words)
-        spelled = [(name, _last_words(value)) for name, value in self._assigned]
-        while more := {name for name, sources in spelled if name not in found and not found.isdisjoint(sources)}:
+        pending = list(found & takers.keys())
+        while pending:
+            more = set(takers.pop(pending.pop(), ())) - found
             found |= more
+            pending += more
         return found
 
     def is_aliased(self, node: ast.AST) -> bool:
@@ -188,6 +197,8 @@ class Names:
     def _values(self, bindings: list[Binding], node: ast.AST) -> Iterable[Meaning]:
         if not bindings:
             yield from _UNKNOWN
+            if isinstance(node, ast.Name):
+                yield from (Meaning(star + node.id, node) for star in self.stars)
         for binding in bindings:
             if isinstance(binding.value, ast.expr):
                 yield from self.meanings(binding.value)
@@ -268,6 +279,10 @@ class Names:
             owner.bindings[f".{target.attr}"].append(Binding((0, 0), None, value, statement))
 
 
+def _prefix(node: ast.ImportFrom) -> str:
+    return "." * node.level + (f"{node.module}." if node.module else "")
+
+
 def imported(node: ast.Import | ast.ImportFrom) -> Iterable[tuple[str, str]]:
     """The names that an import binds, each with what it stands for. Of a star, those that matter here."""
     for alias in node.names:
@@ -275,11 +290,11 @@ def imported(node: ast.Import | ast.ImportFrom) -> Iterable[tuple[str, str]]:
             package = alias.name.partition(".")[0]
             yield (alias.asname, alias.name) if alias.asname else (package, package)
             continue
-        module = "." * node.level + (node.module or "")
+        prefix = _prefix(node)
         if alias.name != "*":
-            yield alias.asname or alias.name, f"{module}.{alias.name}"
+            yield alias.asname or alias.name, prefix + alias.name
         else:
-            yield from ((name, f"{module}.{name}") for name in starred(module))
+            yield from ((name, prefix + name) for name in starred(prefix[:-1]))
 
 
 def _bind(scope: Scope, name: str, binding: Binding) -> None:

@@ -26,13 +26,13 @@ class Source(NamedTuple):
     encoding: str
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, limit: int = MAX_BYTES) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise UnreadableError("not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise UnreadableError(f"{status.st_size:,} bytes; the limit is {MAX_BYTES >> 20} MiB")
+        if status.st_size > limit:
+            raise UnreadableError(f"{status.st_size:,} bytes; the limit is {limit >> 20} MiB")
         with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError as error:

@@ -1,5 +1,6 @@
 """The dotted names under which Python code can reach a legacy operator."""
 
+import re
 from collections.abc import Iterator
 
 from infinishim.audit.scan.findings import LEGACY
@@ -25,6 +26,24 @@ def _spellings(entry: Entry) -> Iterator[str]:
 SPELLINGS = {name: entry for entry in LEGACY for name in _spellings(entry)}
 
 MODULES = frozenset(name.rpartition(".")[0] for name in SPELLINGS)
+
+DEPRECATED = frozenset(
+    name for entry in LEGACY if entry.kind == "deprecated" for name in (entry.name, entry.class_name) if name
+)
+ENTRY_POINTS = frozenset(entry.name for entry in LEGACY if entry.kind == "entry-point")
+WORDS = DEPRECATED | ENTRY_POINTS
+
+COMMON = {"rope": 4, "random_sample": 5}
+"""The entry points whose names other libraries use too, with the fewest arguments that a call of ours has."""
+
+NAMED = re.compile(
+    rf"\b(?:{'|'.join(sorted(WORDS - COMMON.keys()))}|infinicore\b[\w.:]{{0,40}}\b(?:{'|'.join(COMMON)}))_?\b"
+)
+"""An operator in text that cannot be parsed."""
+OURS = re.compile("|".join(["infini", "Infinilm", *sorted(ENTRY_POINTS - COMMON.keys())]))
+
+OWN = "<own>"
+"""Where a name ends that the project itself defines."""
 
 
 def starred(module: str) -> set[str]:

@@ -1,27 +1,19 @@
 """List the source files under some paths, as git would see them."""
 
+import functools
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from infinishim.audit.scan.environments import environment, installed
+from infinishim.audit.scan.languages import BUILD_FILE, Language, language_of
+from infinishim.audit.scan.languages import CPP as CPP
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
+from infinishim.audit.scan.tracked import tracked_under
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
-
-PYTHON = (".py", ".pyw")
-CPP = (
-    ".c", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".maca", ".mu", ".mlu", ".xpu",
-    ".h", ".hh", ".hpp", ".hxx", ".h++", ".cuh", ".muh", ".inc", ".inl", ".ipp", ".tpp",
-)  # fmt: skip
-_SOURCES = PYTHON + CPP
-_BUILD_FILE = re.compile(
-    r"cmakelists\.txt|cmake\w*presets\.json|.*ops\.json|(gnu)?makefile.*|dockerfile.*|meson\.build|setup\.(py|cfg)"
-    r"|.*\.(lua|cmake|mk|bazel|bzl|toml|ya?ml|sh|bash|bat|ps1|env|dockerfile)",
-    re.IGNORECASE,
-)
 
 
 class Patterns(NamedTuple):
@@ -64,6 +56,19 @@ def _ignored(rules: Sequence[Patterns], path: str, is_folder: bool) -> bool:
     return False
 
 
+def _holds_code(folder: str) -> bool:
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return any(language_of(path) not in (None, "other") for path in paths)
+
+
+class _Place(NamedTuple):
+    folder: str
+    rules: list[Patterns]
+    checkout: str
+    """The nearest folder above it that was asked for, or that is the top of a git checkout."""
+    is_ignored: bool = False
+
+
 class Walk:
     """The files to scan. All paths are absolute."""
 
@@ -78,8 +83,13 @@ class Walk:
         self.root = os.path.commonpath([path if os.path.isdir(path) else os.path.dirname(path) for path in self.paths])
         self.unreadable: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
-        """Folders left out that no pattern names, and what each is."""
+        """What was left out though it may hold the project's code, and what each is."""
         self.build_files: set[str] = set()
+        self.languages: dict[str, Language | None] = {}
+        """Of each file found."""
+        self._folders: list[str] = []
+        self._links: list[str] = []
+        self._tracked = functools.cache(tracked_under)
         patterns = [pattern.removeprefix("./") for pattern in exclude]
         folders = dict.fromkeys((self.root, os.getcwd())) if exclude else ()
         # From the working directory, only a pattern that spells a path counts: "build" must not hide build/demo
@@ -98,13 +108,16 @@ class Walk:
         return inside and not self.is_excluded(path)
 
     def files(self) -> list[str]:
-        found: set[str] = set()
+        """Those to scan: the Python and C++ sources, and every file that was asked for by name."""
         for path in self.paths:
             if os.path.isdir(path):
-                found.update(self._descend(path, self._inherited_rules(path)))
+                self._descend(path)
             elif not self.is_excluded(path):
-                found.add(path)
-        return sorted(found)
+                self.languages[path] = language_of(path)
+        if self._links:
+            self._follow_links()
+        named = set(self.paths)
+        return sorted(path for path, language in self.languages.items() if language != "other" or path in named)
 
     def _rules_in(self, folder: str, name: str = ".gitignore") -> list[Patterns]:
         path = os.path.join(folder, name)
@@ -128,39 +141,74 @@ class Walk:
                 rules += self._rules_in(str(parent))
         return [] if _ignored(rules, folder, is_folder=True) else rules
 
-    def _descend(self, top: str, inherited: list[Patterns]) -> Iterator[str]:
-        pending = [(top, inherited)]
+    def _descend(self, top: str) -> None:
+        pending = [_Place(top, self._inherited_rules(top), top)]
         while pending:
-            folder, rules = pending.pop()
+            place = pending.pop()
             try:
-                with os.scandir(folder) as listing:
+                with os.scandir(place.folder) as listing:
                     entries = {entry.name: entry for entry in listing}
             except OSError as error:
-                self.unreadable[folder] = error.strerror or str(error)
+                self.unreadable[place.folder] = error.strerror or str(error)
                 continue
-            if "pyvenv.cfg" in entries and folder != top:
-                self.skipped[folder] = "a virtual environment"
-                continue
+            if place.folder != top:
+                if what := environment(place.folder, entries):
+                    self.skipped[place.folder] = what
+                    continue
+                for name in installed(place.folder, entries):
+                    if not name.endswith((".dist-info", "__pycache__")):
+                        self.skipped[entries.pop(name).path] = "an installed package"
+                if ".git" in entries:
+                    own = self._rules_in(place.folder, os.path.join(".git", "info", "exclude"))
+                    place = _Place(place.folder, own, place.folder)
             if ".gitignore" in entries:
-                rules = rules + self._rules_in(folder)
-            for name, entry in entries.items():
-                is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                may_list = not is_folder and _BUILD_FILE.fullmatch(name) and not self.is_excluded(entry.path)
-                if may_list and not _ignored(rules, entry.path, is_folder=False):
-                    self.build_files.add(entry.path)
-                wanted = name != ".git" if is_folder else name.lower().endswith(_SOURCES)
-                if not wanted or _ignored(rules, entry.path, is_folder) or self.is_excluded(entry.path, is_folder):
-                    continue
-                if entry.is_symlink() and self._is_found_anyway(entry.path):
-                    continue
-                if not is_folder:
-                    yield entry.path
-                elif entry.is_symlink():
-                    self.skipped[entry.path] = "a link to a folder"
-                else:
-                    pending.append((entry.path, rules))
+                place = place._replace(rules=place.rules + self._rules_in(place.folder))
+            self._folders.append(place.folder)
+            pending += self._list(place, entries)
 
-    def _is_found_anyway(self, link: str) -> bool:
-        target = Path(os.path.realpath(link))
-        is_source = os.path.isdir(target) or (os.path.isfile(target) and target.name.lower().endswith(_SOURCES))
-        return is_source and any(target.is_relative_to(os.path.realpath(path)) for path in self.paths)
+    def _list(self, place: _Place, entries: dict[str, os.DirEntry[str]]) -> Iterator[_Place]:
+        """Note a folder's files and links, and yield the folders to enter."""
+        for name, entry in entries.items():
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            language = None if is_folder or name == ".git" else language_of(entry.path)
+            builds = not is_folder and BUILD_FILE.fullmatch(name)
+            if name == ".git" or not (is_folder or language or builds) or self.is_excluded(entry.path, is_folder):
+                continue
+            is_ignored = place.is_ignored or _ignored(place.rules, entry.path, is_folder)
+            if is_ignored and not self._is_tracked(entry.path, language, place.checkout):
+                continue
+            if builds:
+                self.build_files.add(entry.path)
+            if not (is_folder or language):
+                continue
+            if entry.is_symlink():
+                self._links.append(entry.path)
+            elif is_folder:
+                yield place._replace(folder=entry.path, is_ignored=is_ignored)
+            else:
+                self.languages[entry.path] = language
+
+    def _is_tracked(self, path: str, language: Language | None, checkout: str) -> bool:
+        if (tracked := self._tracked(checkout)) is not None:
+            return path in tracked
+        if language != "other" and (language or _holds_code(path)):
+            self.skipped[path] = "matched by an ignore rule, and git cannot say whether it is committed"
+        return False
+
+    def _follow_links(self) -> None:
+        """Take up each link whose target was not found under a name of its own."""
+        real = functools.cache(os.path.realpath)
+        seen = set(map(real, self._folders))
+        seen.update(
+            os.path.join(real(os.path.dirname(path)), os.path.basename(path))
+            for path, language in self.languages.items()
+            if language != "other"
+        )
+        for link in sorted(self._links):
+            if real(link) in seen:
+                continue
+            if os.path.isdir(link):
+                self.skipped[link] = "a link to a folder"
+            else:
+                self.languages[link] = language_of(link)
+                seen.add(real(link))

@@ -1,0 +1,104 @@
+"""Find where a Python module may reach a legacy operator by a way that cannot be followed without running it."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Set
+
+from infinishim.audit.scan.findings import Mention
+from infinishim.audit.scan.python_names import Names, last_word, start
+from infinishim.audit.scan.spellings import COMMON, DEPRECATED, MODULES, NAMED, OWN, WORDS
+
+_FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
+_TRACED_TO_A_MODULE = ("paged_attention", "relu_infinilm", "rope")
+"""One operator of each module that has any."""
+_BY_LITERAL = ("getattr", "hasattr")
+_OTHER_LIBRARIES = ("numpy.", "random.", "torch.")
+
+
+class Doubts:
+    def __init__(self, names: Names, trace: Callable[[str], Set[str]]) -> None:
+        self._names, self._trace = names, trace
+        self._found: set[Mention] = set()
+
+    def weigh(self, node: ast.AST, call: ast.Call | None) -> None:
+        """An expression that may bear an operator's name, and that was not traced to one."""
+        for word in self._untraced_words(node):
+            if word not in COMMON or self._is_like_ours(node, call, COMMON[word]):
+                home = "infini.ops" if word in DEPRECATED else "infinicore"
+                self._found.add(Mention(start(node)[0], f"{word} is not traced to {home}"))
+
+    def all(self) -> list[Mention]:
+        for node in self._names.parents:
+            if type(node) is ast.Constant and isinstance(node.value, str):
+                self._weigh_string(node, node.value)
+            elif (owner := _looked_into(node)) and self._holds_operators(owner):
+                self._found.add(Mention(start(node)[0], f"a member of {ast.unparse(owner)} is chosen at run time"))
+        return sorted(self._found)
+
+    def _untraced_words(self, node: ast.AST) -> Iterator[str]:
+        bindings, word = self._names.bindings_of(node), last_word(node)
+        for meaning in self._names.meanings(node):
+            if meaning.called_at or meaning.name.startswith(_OTHER_LIBRARIES):
+                continue
+            if meaning.name:
+                is_alias = meaning.origin is not node
+                if not is_alias and not self._is_settled(meaning.name) and _last(meaning.name) in WORDS:
+                    yield _last(meaning.name)
+            elif word in WORDS and not bindings:
+                from_stars = [self._is_settled(star + word) for star in self._names.stars]
+                if not (isinstance(node, ast.Name) and any(from_stars)):
+                    yield word
+
+    def _is_settled(self, name: str) -> bool:
+        return self._trace(name) == {OWN}
+
+    def _is_like_ours(self, node: ast.AST, call: ast.Call | None, arguments: int) -> bool:
+        if call is None:
+            spelled = [ast.unparse(node), *(each.name for each in self._names.meanings(node))]
+            return any(re.search(r"\b_?infinicore\b", each) for each in spelled)
+        unpacks = any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords)
+        return unpacks or len(call.args) + len(call.keywords) >= arguments
+
+    def _holds_operators(self, owner: ast.AST) -> bool:
+        return any(
+            each.name in MODULES
+            or any(
+                self._trace(f"{each.name}.{word}") - {"", OWN, f"{each.name}.{word}"} for word in _TRACED_TO_A_MODULE
+            )
+            for each in self._names.meanings(owner)
+            if each.name and not each.called_at
+        )
+
+    def _weigh_string(self, node: ast.Constant, text: str) -> None:
+        parent = self._names.parents[node]
+        if isinstance(parent, ast.Expr):  # prose, but for a doctest's code
+            lines = (line.lstrip() for line in text.split("\n"))
+            text = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
+        elif isinstance(parent, ast.Call) and parent.args[1:2] == [node] and last_word(parent.func) in _BY_LITERAL:
+            return
+        if named := NAMED.search(text):
+            self._found.add(Mention(node.lineno, f"a string names {_last(named[0])}"))
+        elif text in COMMON and isinstance(parent, ast.Call) and last_word(parent.func).endswith(("getter", "caller")):
+            self._found.add(Mention(node.lineno, f"a string names {text}"))
+        elif (fragment := _FRAGMENT.fullmatch(text)) and self._is_joined(node, text):
+            self._found.add(Mention(node.lineno, f"a name that ends in {fragment[1]} is put together"))
+
+    def _is_joined(self, node: ast.AST, text: str) -> bool:
+        is_piece = isinstance(self._names.parents[node], ast.JoinedStr | ast.BinOp | ast.AugAssign)
+        return is_piece or "{" in text or "%" in text
+
+
+def _last(dotted: str) -> str:
+    return re.split("[.:]", dotted)[-1]
+
+
+def _looked_into(node: ast.AST) -> ast.expr | None:
+    """The object whose members an expression takes by a name that is not written out."""
+    if type(node) is ast.Attribute:
+        return node.value if node.attr in ("__dict__", "__getattribute__") else None
+    if type(node) is not ast.Call or not node.args:
+        return None
+    function = last_word(node.func)
+    is_computed = function == "getattr" and len(node.args) > 1 and not isinstance(node.args[1], ast.Constant)
+    is_getter = isinstance(node.func, ast.Call) and last_word(node.func.func) in ("attrgetter", "methodcaller")
+    return node.args[0] if is_computed or is_getter or function in ("vars", "getmembers") else None

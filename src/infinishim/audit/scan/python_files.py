@@ -1,0 +1,159 @@
+"""Scan a project's Python modules and notebooks, parsing only those that may reach a legacy operator."""
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Set
+from typing import NamedTuple
+
+from infinishim.audit.scan import notebook
+from infinishim.audit.scan.findings import Findings, Mention
+from infinishim.audit.scan.languages import Language
+from infinishim.audit.scan.modules import Modules
+from infinishim.audit.scan.python import PythonScan
+from infinishim.audit.scan.python_text import without_tables, words_in
+from infinishim.audit.scan.source import MAX_BYTES, UnreadableError, decode, read_bytes, unix_lines
+from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS, NAMED, OURS
+from infinishim.routing.ledger.records import source_digest
+
+
+def _whole(words: Set[str]) -> list[tuple[str, re.Pattern[str]]]:
+    """`in` is far faster than a regular expression, but finds "rope" in "property"."""
+    return [(word, re.compile(rf"{word}(?<!\w{word})_?\b")) for word in sorted(words)]
+
+
+_ENTRY_POINTS = _whole(ENTRY_POINTS | {"RoPE"})
+_SUFFIXES = [(word, re.compile(rf"{word}(?<=[a-z]{word})\b")) for word in ("_infinilm", "Infinilm")]
+"""As the end of a longer name, which InfiniLM's own `_infinilm` module and `InfinilmModel` are not."""
+_FRAGMENT = re.compile(r"""(?:_infinilm|Infinilm)["']""")
+_LOOKS_INSIDE = re.compile(r"""getattr\((?![\w.]+, *["']\w+["'] *[,)])|vars\(|__dict__|attrgetter|getmembers""")
+
+
+class Found(NamedTuple):
+    lines: list[str]
+    digest: str
+    findings: Findings
+
+
+def _names_ours(text: str) -> bool:
+    """Whether it spells an operator's name beyond doubt, so that it must be parsed."""
+    if any(word in text and ending.search(text) for word, ending in _SUFFIXES):
+        return True
+    return "infinicore" in text and any(word in text and whole.search(text) for word, whole in _ENTRY_POINTS)
+
+
+def _may_reach_ours(text: str) -> bool:
+    """Whether it may get an operator from another module, or by a name that it computes."""
+    found = {word for word, whole in _ENTRY_POINTS if word in text and word != "RoPE" and whole.search(text)}
+    if found - COMMON.keys() or (found and not found.isdisjoint(words_in(text))):
+        return True
+    is_near = "infini" in text or "Infinilm" in text
+    if is_near and _FRAGMENT.search(text):
+        return True
+    return is_near and bool(_LOOKS_INSIDE.search(text)) and not {"infini", "infinicore"}.isdisjoint(words_in(text))
+
+
+class PythonFiles:
+    """Adds to `unreadable` the files that name an operator and cannot be scanned, and to `unscanned` those that may."""
+
+    def __init__(
+        self, languages: Mapping[str, Language | None], unreadable: dict[str, str], unscanned: dict[str, str]
+    ) -> None:
+        self._languages, self._unreadable, self._unscanned = languages, unreadable, unscanned
+        self._paths = sorted(path for path, language in languages.items() if language in ("python", "notebook"))
+        self._modules = Modules(self._paths)
+        self._found: dict[str, Found] = {}
+        self._exported: set[str] = set()
+
+    def scan(self) -> dict[str, Found]:
+        for path in self._paths:
+            self._scan_file(path, set())
+        # A module that gives an operator another name makes every file that uses that name worth reading.
+        known, aliases = set(ENTRY_POINTS), defaultdict(set)
+        while new := {name for name in self._exported - known if not NAMED.fullmatch(name)}:
+            known |= new
+            self._exported.clear()
+            users = set()
+            for name in new:
+                for path in self._users.get(name, ()):
+                    aliases[path].add(name)
+                    users.add(path)
+            for path in sorted(users):
+                self._scan_file(path, aliases[path])
+        return self._found
+
+    @functools.cached_property
+    def _users(self) -> dict[str, list[str]]:
+        """The files that import anything, by each name in their code."""
+        users = defaultdict(list)
+        for path in self._paths:
+            try:
+                text = self._read(path)[1]
+            except UnreadableError:
+                continue
+            for word in words_in(text) if "import" in text else ():
+                users[word].append(path)
+        return users
+
+    def _read(self, path: str) -> tuple[bytes, str, notebook.Notebook | None]:
+        if self._languages[path] == "python":
+            data = read_bytes(path, MAX_BYTES)
+            return data, unix_lines(decode(data, python=True).text), None
+        data = read_bytes(path, notebook.MAX_BYTES)
+        try:
+            book = notebook.read_notebook(data)
+        except UnreadableError as error:
+            if OURS.search(decode(data).text):
+                raise
+            self._unscanned[path] = f"cannot be read ({error})"
+            return data, "", None
+        return data, "\n".join(line.text for line in book.lines), book
+
+    def _scan_file(self, path: str, aliases: set[str]) -> None:
+        is_sure = True
+        try:
+            data, text, book = self._read(path)
+            is_sure = _names_ours(text)
+            if not (is_sure or aliases or _may_reach_ours(text)):
+                return
+            if book is None:
+                lines, findings = text.split("\n"), self._findings(path, text, aliases)
+            else:
+                lines, findings = self._scan_notebook(path, book, aliases)
+        except UnreadableError as error:
+            self._note_failure(path, str(error), is_sure)
+            return
+        if is_sure or findings.sites or findings.untraced:
+            self._found[path] = Found(lines, source_digest(data), findings)
+
+    def _note_failure(self, path: str, why: str, is_sure: bool) -> None:
+        if is_sure:
+            self._unreadable[path] = why
+        elif path not in self._unreadable:
+            self._unscanned[path] = f"may use an operator, and cannot be read ({why})"
+
+    def _findings(self, path: str, text: str, aliases: set[str]) -> Findings:
+        try:
+            scan = PythonScan(without_tables(text, OURS), functools.partial(self._modules.trace, path), aliases)
+            self._exported.update(scan.exported())
+        except RecursionError:
+            raise UnreadableError("nested too deeply") from None
+        return scan.findings
+
+    def _scan_notebook(self, path: str, book: notebook.Notebook, aliases: set[str]) -> tuple[list[str], Findings]:
+        code: list[str] = []
+        for number, lines in itertools.groupby(book.lines, key=lambda line: line.cell):
+            cell = [line.text for line in lines]
+            python = notebook.as_python(cell) if book.is_python else [""] * len(cell)
+            if python is None:
+                text = "\n".join(cell)
+                is_sure = bool(NAMED.search(text))
+                if is_sure or _may_reach_ours(text) or not aliases.isdisjoint(words_in(text)):
+                    self._note_failure(path, f"syntax error in cell {number}", is_sure)
+            code += python or [""] * len(cell)
+        findings = self._findings(path, "\n".join(code) + "\n", aliases)
+        for at, (line, kept) in enumerate(zip(book.lines, code, strict=True), 1):
+            if kept.strip() in ("", "0") and (named := NAMED.search(line.text)):
+                findings.untraced.append(Mention(at, f"code that is not scanned as Python names {named[0]}"))
+        return notebook.place(book, findings), findings

@@ -1,0 +1,255 @@
+"""Whatever may hold a legacy call is a site, or is named in a notice."""
+
+import json
+import os
+import subprocess
+import tracemalloc
+
+import pytest
+
+from infinishim.audit.scan import scan
+
+CALL = "from infini import ops\nops.relu_infinilm(x, y)\n"
+ARGUMENTS = "(q, k, v, table, lens)"
+
+
+def git(project, *args):
+    subprocess.run(["git", "-C", project.root, *args], check=True, capture_output=True)
+
+
+def notices(project):
+    return project.report()["notices"]
+
+
+def notebook(*cells, as_lists=True, indent=1, **metadata):
+    listed = [
+        {
+            "cell_type": "markdown" if cell.startswith("# Title") else "code",
+            "outputs": [{"text": ["ops.gelu_infinilm(printed)"]}],
+            "source": cell.splitlines(keepends=True) if as_lists else cell,
+        }
+        for cell in cells
+    ]
+    return json.dumps({"cells": listed, "metadata": metadata, "nbformat": 4}, indent=indent).encode()
+
+
+@pytest.mark.parametrize("name", ["bin/serve", "serve-1.2", "hook.cgi"])
+@pytest.mark.parametrize(
+    "first", ["#!/usr/bin/python3.11", "\ufeff#!/usr/bin/env python\r", "#!/usr/bin/env -S uv run --script"]
+)
+def test_script_is_known_by_its_first_line(project, name, first):
+    project.write(name, f"{first}\n{CALL}")
+    assert project.sites("path", "line") == [(name, 3)]
+
+
+@pytest.mark.parametrize("name", ["run.sh", "SConstruct", "fast.pyx", "kernel.cc.in", "layer.py.j2", "model.yaml"])
+def test_code_in_another_language_that_names_an_operator_gets_a_notice(project, name):
+    project.write(name, CALL)
+    project.write(f"clean/{name}", "the rope of a random_sample\n")
+    project.write("README.md", CALL)
+    project.write("program", b"\x7fELF\0relu_infinilm")
+    project.write("a.py", "")
+    assert notices(project) == [f"{name} names relu_infinilm, and is neither Python nor C++; not counted"]
+
+
+CELLS = [
+    "# Title\nops.sigmoid_infinilm(prose)",
+    "%matplotlib inline\n!pip install \\\n  infini\nfrom infini import ops\nfiles = !ls",
+    "",
+    "x = 1\nops.relu_infinilm(x,\n    y)",
+    "%%time\nfor _ in range(3):\n    %timeit -n 10 ops.gelutanh_infinilm(x, y)\nops?",
+    "await ready()\nops.zeros_infinilm(x, y)  # infinishim: ignore\n",
+]
+
+
+@pytest.mark.parametrize("options", [{}, {"as_lists": False}, {"indent": None}], ids=str)
+def test_notebook_is_scanned_by_cell(project, options):
+    lines = project.write("a.ipynb", notebook(*CELLS, **options)).read_text().split("\n")
+    assert project.sites("operator", "cell", "cell_line", "column", "excused") == [
+        ("relu_infinilm", 4, 2, 1, False),
+        ("gelutanh_infinilm", 5, 3, 19, False),
+        ("zeros_infinilm", 6, 2, 1, True),
+    ]
+    assert all(operator in lines[line - 1] for operator, line in project.sites("operator", "line"))
+    assert notices(project) == [] and "a.ipynb:cell 4:2" in project.audit().stdout
+
+
+def test_notebook_fails_the_baseline_and_is_never_rewritten(project, tmp_path):
+    project.write("a.py", "")
+    project.audit("--write-baseline", tmp_path / "b.json")
+    path = project.write("a.ipynb", notebook(CALL))
+    assert project.audit("--baseline", tmp_path / "b.json").exit_code == 1
+    assert "cell 1 of a notebook" in project.migrate("--write").stderr
+    assert path.read_bytes() == notebook(CALL)
+
+
+def test_what_a_notebook_holds_beside_python_is_named(project):
+    project.write("bash.ipynb", notebook("1", f"%%bash\npython - <<E\n{CALL}E", "!python -c 'ops.gelu_infinilm()'"))
+    project.write("broken.ipynb", notebook(CALL, "def (:", "ops.gelu_infinilm(x"))
+    project.write("cpp.ipynb", notebook("ReluInfinilm::Call(x);", kernelspec={"language": "C++17"}))
+    project.write("merge.ipynb", b"<<<<<<< ours\n" + notebook(CALL))
+    project.write("pointer.ipynb", "oid sha256:4d7a\n")
+    report = project.report()
+    assert [site["path"] for site in report["sites"]] == ["broken.ipynb"]
+    assert [(each["path"], each["reason"][:22]) for each in report["unreadable"]] == [
+        ("broken.ipynb", "syntax error in cell 3"),
+        ("merge.ipynb", "not JSON on line 1: Ex"),
+    ]
+    for name, words in [("bash", "cell 2"), ("bash", "cell 3"), ("cpp", "ReluInfinilm"), ("pointer", "not JSON")]:
+        assert any(each.startswith(name) and words in each for each in report["notices"])
+
+
+def test_large_outputs_do_not_make_a_notebook_unreadable(project):
+    project.write("a.ipynb", notebook(CALL).replace(b"printed", b"A" * (9 << 20)))
+    assert project.sites("cell") == [(1,)]
+
+
+def test_ignore_rules_hide_only_what_git_does_not_track(project):
+    for name in ("models/kept.py", "models/deep/模型.py", "models/stray.py", "a_gen.py", "b_gen.py", "models/sub/a.py"):
+        project.write(name, CALL)
+    project.write(".gitignore", "models/\n*_gen.py\n")
+    git(project, "init")
+    git(project, "add", "-f", "models/kept.py", "models/deep", "a_gen.py")
+    git(project, "init", "models/sub")
+    git(project, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},models/sub")
+    git(project, "config", "core.fsmonitor", f"touch {project.root}/ran")
+    found = [path for (path,) in project.sites("path")]
+    assert found == ["a_gen.py", "models/deep/模型.py", "models/kept.py", "models/sub/a.py"]
+    assert notices(project) == [] and not (project.root / "ran").exists()
+
+
+def test_without_git_the_ignored_code_is_named(project):
+    for name in ("a.py", "models/deep/a.py", "logs/a.txt"):
+        project.write(name, CALL)
+    project.write(".gitignore", "models/\nlogs/\n")
+    [notice] = notices(project)
+    assert notice.startswith("models is matched by an ignore rule")
+
+
+@pytest.mark.parametrize(
+    ("marker", "skipped", "what"),
+    [
+        ("env/pyvenv.cfg", "env", "a virtual environment"),
+        ("env/conda-meta/history", "env", "a conda environment"),
+        (".pixi/envs/default/conda-meta/history", ".pixi/envs/default", "a conda environment"),
+        (None, "lib/python3.11/site-packages", "a folder of installed packages"),
+        ("deps/engine-1.0.dist-info/RECORD", "deps/engine", "an installed package"),
+    ],
+)
+def test_environment_is_skipped_with_a_notice_and_never_rewritten(project, marker, skipped, what):
+    if marker:
+        project.write(marker, "engine/a.py,sha256=x,1\n")
+    theirs = project.write(f"{skipped}/a.py", CALL)
+    project.write("deps/own.py", CALL)
+    assert project.sites("path") == [("deps/own.py",)]
+    assert notices(project) == [f"{skipped} is {what}; skipped"]
+    project.migrate("--write")
+    assert theirs.read_text() == CALL != project.read("deps/own.py")
+
+
+def test_link_is_followed_when_its_target_is_not_scanned_under_its_own_name(project, tmp_path):
+    (tmp_path / "outside.py").write_text(CALL)
+    for name in ("env/a.py", "old/a.py", "plain.txt", "seen.py"):
+        project.write(name, CALL)
+    project.write("env/pyvenv.cfg", "")
+    targets = {"a.py": "env/a.py", "b.py": "old/a.py", "c.py": "plain.txt", "d": "../outside.py", "e": "seen.py"}
+    for link, target in {**targets, "folder": "old", "twice.py": "old/a.py"}.items():
+        os.symlink(target, project.root / link)
+    report = project.report("--exclude", "old/")
+    assert [site["path"] for site in report["sites"]] == ["a.py", "b.py", "c.py", "d", "seen.py"]
+    assert "folder is a link to a folder; skipped" in report["notices"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "use"),
+    [
+        ("import infinicore", "from .backend import infinicore\ninfinicore.paged_attention"),
+        ("import infinicore as core", "from . import backend\nbackend.core.paged_attention"),
+        ("import infinicore as core", "import pkg.backend as b\nb.core.paged_attention"),
+        ("import infinicore as core", "from pkg import *\ncore.paged_attention"),
+        ("import infinicore as core", "from .backend import core\ngetattr(core, 'paged_attention')"),
+        ("from infinicore import *", "from .backend import *\npaged_attention"),
+        ("from infinicore import paged_attention as attend", "from pkg import attend\nattend"),
+        ("from infinicore import paged_attention as attend", "from .again import renamed as go\ngo"),
+        ("try:\n import infinicore as c\nexcept ImportError:\n c = None", "from .backend import c\nc.paged_attention"),
+    ],
+)
+def test_operator_is_followed_through_the_projects_modules(project, backend, use):
+    project.write("src/pkg/__init__.py", "from .backend import *\nfrom .model import *\n")
+    project.write("src/pkg/backend.py", backend)
+    project.write("src/pkg/again.py", "from .backend import attend as renamed")
+    model = project.write("src/pkg/model.py", use + ARGUMENTS)
+    assert project.sites("path", "line", "operator") == [("src/pkg/model.py", 2, "paged_attention")]
+    assert notices(project) == []
+    assert "through another module" in project.migrate("--write").stderr and model.read_text() == use + ARGUMENTS
+
+
+def test_re_export_is_found_from_another_folder_and_outside_the_scanned_paths(project):
+    project.write("src/pkg/__init__.py", "from infinicore.nn import functional as F\nfrom infini import ops\n")
+    project.write("tests/test_a.py", "from pkg import F\nF.rope(*args)\n")
+    inner = project.write("src/pkg/layers/a.py", "from .. import ops\nops.ReluInfinilm(x, y)\n")
+    assert project.sites("operator", "use") == [("relu_infinilm", "class"), ("rope", "call")]
+    assert len(scan([inner]).files[str(inner)].findings.sites) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"from elsewhere import infinicore\ninfinicore.paged_attention{ARGUMENTS}",
+        f"def f(core):\n    core.paged_attention{ARGUMENTS}",
+        "def f(self):\n    self.backend.rope(x, positions, sin, cos)",
+        "import sys\nrun = sys.modules['infini.ops'].relu_infinilm",
+        "x = 1\n__import__('infinicore').paged_caching(*args)",
+        "from elsewhere import relu_infinilm as relu\nrelu(x, y)",
+        "from elsewhere import *\nmha_varlen(*args)",
+        "def f(ops):\n    getattr(ops, 'relu_infinilm')(x, y)",
+        "from infini import ops\ngetattr(ops, name)(x, y)",
+        "import infinicore\nvars(infinicore)[name](x, y)",
+        "import infinicore.nn.functional as F\nF.__dict__[name](x, y)",
+        "def f(ops):\n    getattr(ops, f'{name}_infinilm')(x, y)",
+        "x = 1\nname = stem + 'Infinilm'",
+        "x = 1\nOPERATORS = ['paged_attention_prefill']",
+        "x = 1\nexec('ops.relu_infinilm(x, y)')",
+        "x = 1\nload('infinicore.nn.functional:rope')",
+        "def f():\n    '''>>> ops.relu_infinilm(x, y)'''",
+    ],
+)
+def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
+    project.write("a.py", source)
+    report = project.report()
+    assert report["sites"] == [] and [each.partition(" ")[0] for each in report["notices"]] == ["a.py:2:"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"from own import paged_attention\npaged_attention{ARGUMENTS}",
+        f"from own import *\npaged_attention{ARGUMENTS}",
+        "import own\nown.relu_infinilm(x, y)",
+        "import numpy as np\nnp.random.random_sample(*shape); rng.random_sample(3); self.rope(q, k); layer.rope",
+        "class A:\n    def paged_attention(self): self.paged_attention()",
+        "'''About relu_infinilm.'''\nkind = 'rope'  # paged_attention",
+        "import infinicore, _infinilm\ngetattr(torch, name); load('_infinilm'); hasattr(infinicore, 'paged_attention')",
+        "print 'the rope is old'",
+    ],
+)
+def test_namesakes_and_prose_get_no_notice(project, source):
+    project.write("own.py", "import torch\ndef paged_attention(*args): pass\ndef relu_infinilm(*args): pass\n")
+    project.write("a.py", source)
+    report = project.report()
+    assert report["sites"] == report["notices"] == report["unreadable"] == []
+
+
+@pytest.mark.parametrize("rest", ["", "import os\nrope = 1\n", CALL], ids=["alone", "namesake", "call"])
+def test_table_of_data_costs_little_more_memory_than_its_text(project, rest):
+    text = "TABLE = [\n" + "    (1, 2.5e3, 'rope', None, {'é': -7}),\n" * 6000 + "]\n" + rest
+    path = str(project.write("table.py", text))
+    tracemalloc.start()
+    try:
+        result = scan([project.root])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 12 * len(text) and not result.unreadable
+    assert [site.line for file in result.files.values() for site in file.findings.sites] == [6004] * (rest == CALL)
+    assert result.paths == [path]
