@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from infinishim.compat.infinicore import _bridge
 from infinishim.compat.upstream.kernels import CoreKernel, OpsKernel
 from infinishim.routing.catalogue import ENTRIES, OPS, Entry
+from infinishim.routing.ledger.muting import muted
 from infinishim.routing.operators import route_named
 
 _COMPAT = __name__.rsplit(".", 2)[0]
@@ -97,7 +98,7 @@ def _wrapper_for(entry: Entry, function: Callable[..., Any]) -> Wrapper:
         if original is function and wrapper._self_entry is entry:
             return wrapper
     kernel = OpsKernel if entry.module == OPS else CoreKernel
-    route_named(entry.qualified).fall_back_on(kernel(entry, function))
+    route_named(entry.qualified).fall_back_on(kernel(entry, muted(function, entry)))
     return _routed(function, entry)
 
 

@@ -120,12 +120,6 @@ class Ledger:
         self._is_ending = True
         self.flush()
 
-    def record_into(self, folder: str | os.PathLike[str]) -> str:
-        """As `recording`, until exit. Returns how the names of this run's files begin, its children's included."""
-        self._switch(os.path.abspath(folder), os.path.abspath(folder))
-        os.environ[RUN_VARIABLE] = os.urandom(6).hex()
-        return os.environ[RUN_VARIABLE]
-
     @contextlib.contextmanager
     def recording(self, folder: str | os.PathLike[str]) -> Iterator[None]:
         """Count from zero into a new file in `folder`, as do child processes, until the block ends."""

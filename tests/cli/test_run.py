@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from infinishim.routing.ledger.records import read_ledgers
+from infinishim.routing.ledger.records import read_ledgers, source_digest
 
 LEGACY_PROGRAM = """
 import multiprocessing, sys
@@ -27,6 +27,29 @@ if __name__ == "__main__":
     sys.exit(7)
 """
 
+UNRULY_PROGRAM = """
+import atexit, multiprocessing, time
+open(__file__, "a").write("edited = True")
+import flash_attn, infini.ops, torch
+from infinishim.core.policy import current
+
+def serve(is_done):
+    for _ in range(15):
+        infini.ops.relu_infinilm(torch.ones(1), torch.ones(1))
+    is_done.set()
+    time.sleep(100)
+
+context = multiprocessing.get_context("fork")
+is_done = context.Event()
+context.Process(target=serve, args=(is_done,), daemon=True).start()
+is_done.wait(100)
+atexit.register(lambda: [infini.ops.sigmoid_infinilm(torch.ones(1), torch.ones(1)) for _ in range(3)])
+print(current().target, current().batch_invariant, flash_attn.__name__)
+"""
+
+# As the installed script does, this keeps the working directory off the command's own path.
+COMMAND = [sys.executable, "-c", "import sys; sys.path[:] = filter(None, sys.path); import infinishim.cli.__main__"]
+
 
 @pytest.fixture
 def infinishim(tmp_path):
@@ -34,7 +57,7 @@ def infinishim(tmp_path):
         for name, source in files.items():
             (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
         environment = {name: value for name, value in os.environ.items() if "INFINISHIM" not in name}
-        command = [sys.executable, "-m", "infinishim.cli", *args]
+        command = [*COMMAND, *args]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
 
     return call
@@ -85,6 +108,8 @@ def test_program_sees_the_names_and_the_exception_hook_that_python_gives_it(
         (["absent.py"], "script absent.py does not exist"),
         (["-m", "absent"], "-m names 'absent'"),
         (["--verify", "5", "app.py"], "--verify is '5'; needs a share"),
+        (["--target", "fa9", "app.py"], "target is 'fa9'; needs one of infiniops"),
+        ([sys.executable, "app.py"], "is a native program; needs --native"),
         (["--ledgr", "app.py"], "--ledgr is not an option"),
     ],
 )
@@ -92,3 +117,37 @@ def test_bad_usage_exits_with_2_and_runs_nothing(args, message, infinishim):
     done = infinishim("run", *args, app="print('ran')")
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]])
+def test_programs_own_modules_win_over_those_that_the_command_uses(program, infinishim, tmp_path):
+    names = ["secrets", "typer", "json", "socket", "subprocess", "platform", "inspect", "typing", "__future__"]
+    source = f"import os; print([hasattr(__import__(name), 'MINE') for name in {names}]); os.chdir('/')"
+    done = infinishim("run", *program, app=source, **dict.fromkeys(names, "MINE = 1"))
+    assert done.stdout == subprocess.check_output([sys.executable, *program], cwd=tmp_path, text=True)
+    assert done.stdout.startswith("[True, True, True")
+    assert done.stderr == "infinishim: no legacy operator was called\n"
+
+
+def test_program_has_the_commands_process_and_input(tmp_path):
+    (tmp_path / "app.py").write_text("import os; print(os.getpid(), input())")
+    pipe = subprocess.PIPE
+    process = subprocess.Popen([*COMMAND, "run", "app.py"], cwd=tmp_path, stdin=pipe, stdout=pipe, text=True)
+    assert process.communicate("hello\n")[0] == f"{process.pid} hello\n"
+
+
+def test_terminated_worker_late_calls_and_an_edited_script_are_told_as_they_are(infinishim, tmp_path):
+    done = infinishim("run", "--target", "sdpa", "--batch-invariant", "--flash-attn", "app.py", app=UNRULY_PROGRAM)
+    assert done.stdout == "sdpa True infinishim.compat.flash_attn\n"
+    rows = [line.split()[1:-2] for line in done.stderr.splitlines() if line.startswith("app.py:")]
+    assert rows == [["relu_infinilm", "at", "least", "8"], ["sigmoid_infinilm", "3"]]
+    assert "infinishim: at least 11 calls from 2 legacy call sites" in done.stderr
+    sources = {record.source for record in read_ledgers(tmp_path / ".infinishim").records}
+    assert sources == {source_digest(UNRULY_PROGRAM.encode())}
+
+
+def test_summary_has_the_counts_although_the_ledger_cannot_be_written(infinishim):
+    source = "import infini.ops, torch; infini.ops.relu_infinilm(torch.ones(1), torch.ones(1))"
+    done = infinishim("run", "--ledger", "app.py", "app.py", app=source)
+    assert "cannot write its ledger" in done.stderr
+    assert "1 call from 1 legacy call site" in done.stderr

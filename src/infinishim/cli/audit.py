@@ -20,8 +20,9 @@ from infinishim.audit.text import printable
 from infinishim.audit.traces import Traces, read_traces
 from infinishim.cli.usage import bad_input, fail
 from infinishim.core.writing import same_file, write_file
+from infinishim.recorder.reading import read_with_native
 from infinishim.routing.catalogue import PLATFORMS
-from infinishim.routing.ledger.records import Reading, read_ledgers
+from infinishim.routing.ledger.records import Reading
 
 
 class Format(str, enum.Enum):
@@ -101,7 +102,7 @@ def command(
 
 def _reading(places: list[Path], traces: Traces) -> Reading | None:
     """None if the places hold trace logs alone, which name no site."""
-    reading = read_ledgers(*(place for place in places if os.path.realpath(place) not in traces.files))
+    reading = read_with_native(*(place for place in places if os.path.realpath(place) not in traces.files))
     return reading if reading.records or reading.notices or (places and not traces.files) else None
 
 

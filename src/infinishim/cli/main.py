@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from infinishim import __version__
-from infinishim.cli.usage import HandOver, failing_streams
+from infinishim.cli.usage import failing_streams
 
 COMMANDS = ("run", "audit", "migrate", "info", "bench", "plan", "replay")
 
@@ -38,12 +38,5 @@ def build(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
 def main() -> None:
     # Only the chosen subcommand is imported, so that none waits for another's libraries.
     chosen = tuple(name for name in sys.argv[1:2] if name in COMMANDS)
-    excepthook = sys.excepthook
-    try:
-        with failing_streams():
-            build(() if sys.argv[1:] == ["--version"] else chosen or COMMANDS)(prog_name="infinishim")
-        return
-    except HandOver as handed:
-        start = handed.start
-    sys.excepthook = excepthook
-    start()
+    with failing_streams():
+        build(() if sys.argv[1:] == ["--version"] else chosen or COMMANDS)(prog_name="infinishim")

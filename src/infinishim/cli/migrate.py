@@ -16,8 +16,8 @@ from infinishim.audit.text import Printer, count
 from infinishim.cli.audit import Excludes, Ledgers, Paths
 from infinishim.cli.usage import bad_input, fail
 from infinishim.core.writing import sweep_beside, write_all
+from infinishim.recorder.reading import read_with_native
 from infinishim.routing.catalogue import kernel_on, platform_named, whereabouts
-from infinishim.routing.ledger.records import read_ledgers
 
 
 def command(
@@ -42,7 +42,7 @@ def command(
     gc.set_threshold(50_000)  # syntax trees are many objects
     with bad_input():
         options = Options(guard, None if platform is None else platform_named(platform), unsafe_fixes)
-        reading = read_ledgers(*ledger) if ledger else None
+        reading = read_with_native(*ledger) if ledger else None
         audit = join(scan(paths, exclude or ()), reading, TARGET if reading and reading.records else None)
         migration = plan(audit, options)
         if write:

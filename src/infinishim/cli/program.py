@@ -1,82 +1,103 @@
-"""Start a script or a module in this process, as `python` would."""
+"""Start the user's program in a process that holds nothing of this command's."""
 
-import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
-import runpy
+import shutil
+import signal
+import subprocess
 import sys
-import types
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
 
 
 def _is_importable(module: str) -> bool:
     """Judged by its top package alone, since finding a submodule would already run the program's code."""
     top = module.partition(".")[0]
-    return bool(top) and (top in sys.modules or importlib.util.find_spec(top) is not None)
+    if not top or top in sys.modules:
+        return bool(top)
+    return bool(importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))
 
 
-def _search_first(folder: str, always: bool = False) -> None:
-    """Put `folder` in place of the one that Python added for this command. Under a safe path it added none."""
-    if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
-        sys.path[0] = folder
-    elif always:
-        sys.path.insert(0, folder)
+def _is_binary(path: str) -> bool:
+    if not os.path.isfile(path) or zipfile.is_zipfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
-def program_starter(words: Sequence[str]) -> Callable[[], None]:
-    """From `script.py ARG...` or `-m module ARG...`, a function that runs it and exits with its code."""
+def _python() -> list[str]:
+    """This interpreter with its options, less those under which it would not install the shim."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *(option for option in options if option not in ("-I", "-E", "-S"))]
+
+
+def command_line(words: Sequence[str], native: bool) -> list[str]:
+    """From `script.py ARG...`, `-m module ARG...` or, if `native`, any command."""
     first, *arguments = words
-    as_module = first.startswith("-m")
-    if as_module:
-        target = first[2:] or (arguments.pop(0) if arguments else "")
-        _search_first(os.getcwd())
-        if not _is_importable(target):
-            raise ValueError(f"-m names {target!r}; needs a module that Python can import from here")
+    if first.startswith("-m"):
+        module = first[2:] or (arguments[0] if arguments else "")
+        if not _is_importable(module):
+            raise ValueError(f"-m names {module!r}; needs a module that Python can import from here")
     elif first.startswith("-"):
         raise ValueError(f"{first} is not an option; needs a script, or -m and a module, after the options")
+    elif native and not first.endswith(".py") and (found := shutil.which(first) or shutil.which(f"./{first}")):
+        return [found, *arguments]
     elif not os.path.exists(first):
-        raise ValueError(f"script {first} does not exist; needs a Python file, or -m and a module")
-    else:
-        target = first
-        _search_first(os.path.dirname(os.path.realpath(first)))
-
-    def start() -> None:
-        sys.argv = [target, *arguments]
-        sys.modules["__main__"] = main = types.ModuleType("__main__")
-        vars(main).update(__annotations__={}, __builtins__=builtins)
-        try:
-            if as_module:
-                runpy._run_module_as_main(target)  # type: ignore[attr-defined]
-            else:
-                _run_as_main(target)
-        except SystemExit:
-            raise
-        except BaseException as error:
-            sys.excepthook(type(error), error.with_traceback(_programs_part(error)), error.__traceback__)
-            sys.excepthook = lambda *shown: None
-            raise  # for Python's own way of ending: 1, or by SIGINT after an interrupt
-
-    return start
+        needed = "an executable, a Python file" if native else "a Python file"
+        raise ValueError(f"script {first} does not exist; needs {needed}, or -m and a module")
+    elif _is_binary(first):
+        raise ValueError(f"{first} is a native program; needs {'permission to execute' if native else '--native'}")
+    return [*_python(), *words]
 
 
-def _run_as_main(script: str) -> None:
-    """Unlike `runpy.run_path`, this leaves `__main__` in place for threads and workers that outlive its last line."""
-    path = os.path.abspath(script)
-    if os.path.isdir(path) or zipfile.is_zipfile(path):
-        _search_first(path, always=True)
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
-        return
-    loader = importlib.machinery.SourceFileLoader("__main__", path)
-    scope = vars(sys.modules["__main__"])
-    scope.update(__file__=path, __loader__=loader, __cached__=None)
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), scope)
+def become(command: Sequence[str], environment: dict[str, str]) -> NoReturn:
+    """Give this process over to `command`, which so has the id, the signals and the streams that it would have had."""
+    os.execve(command[0], list(command), environment)
 
 
-def _programs_part(error: BaseException) -> types.TracebackType | None:
-    """The traceback without the frames that started the program."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        frames = frames.tb_next
-    return frames
+def supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Run `command` to its end, handing on the signals sent to this process. Returns its code, or minus its signal."""
+    if sys.platform != "linux":
+        return subprocess.call(command, env=environment)
+    import ctypes
+
+    prctl = ctypes.CDLL(None).prctl
+    relayed = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*relayed, signal.SIGCHLD})
+
+    def in_child() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # the one signal that cannot be handed on
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=in_child)
+        while child.poll() is None:
+            # With a limit, because a thread that a library started earlier may take the child's signal.
+            sent = signal.sigtimedwait({*relayed, signal.SIGCHLD}, 1)
+            if sent and sent.si_signo in relayed and sent.si_pid != child.pid:
+                is_keystroke = sent.si_code > 0 and sent.si_signo != signal.SIGHUP  # which the child got too
+                if not is_keystroke:
+                    child.send_signal(sent.si_signo)
+        while signal.sigtimedwait(relayed, 0):  # these were meant for the child
+            pass
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return child.returncode
+
+
+def end_as(code: int) -> NoReturn:
+    """End as the program did, so that a shell or a scheduler can tell a signal from a failure."""
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the program's
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    sys.exit(code if code >= 0 else 128 - code)

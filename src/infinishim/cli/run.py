@@ -1,22 +1,22 @@
 """`infinishim run`: run a program with the shim installed, and say which legacy calls it made."""
 
-import atexit
-import contextlib
 import os
 import sys
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from infinishim.audit.summary import print_summary
-from infinishim.cli.program import program_starter
-from infinishim.cli.usage import HandOver, bad_input
-from infinishim.compat import install
+from infinishim.cli.ending import ledgers_of
+from infinishim.cli.program import become, command_line, end_as, supervise
+from infinishim.cli.usage import bad_input
+from infinishim.compat import summarising
 from infinishim.compat.children import install_in_children
 from infinishim.core.policy import parse, process_policy, variable
-from infinishim.routing.ledger.counting import LEDGER, VARIABLE
-from infinishim.routing.ledger.records import Record, read_ledgers
+from infinishim.routing.ledger.counting import RUN_VARIABLE, VARIABLE
+from infinishim.routing.ledger.records import Reading
 
 # Everything from the script's name on is the program's own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -33,46 +33,59 @@ def command(
     on_mismatch: Annotated[str | None, typer.Option(metavar="warn|raise", help="When verifying fails.")] = None,
     reproducers: Annotated[Path | None, typer.Option(help="Folder for the inputs of such calls.")] = None,
     tuning: Annotated[Path | None, typer.Option(help="Provider orders from `infinishim bench --save`.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Refuse calls that this provider, or infiniops, would not take.")
+    ] = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="The same bits for a sequence in any batch.")
+    ] = False,
+    flash_attn: Annotated[bool, typer.Option("--flash-attn", help="Stand in for the flash_attn package too.")] = False,
+    native: Annotated[
+        bool, typer.Option("--native", help="Also record calls made from C++. The program may be an executable.")
+    ] = False,
 ) -> None:
     """Run a legacy program through the router, then list its legacy call sites."""
     options = {
         "providers": providers, "fallback": fallback, "finite_cache": finite_cache or None, "check": check or None,
         "verify": verify, "on_mismatch": on_mismatch, "reproducers": reproducers, "tuning": tuning,
+        "target": target, "batch_invariant": batch_invariant or None,
     }  # fmt: skip
+    folder, run_name = Path(os.path.abspath(ledger)), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     with bad_input():
-        _set_policy({key: value for key, value in options.items() if value is not None})
-        start = program_starter(program)
-    folder = ledger.absolute()
-    install()
-    install_in_children()
-    run_name = LEDGER.record_into(folder)
-    leader, home = os.getpid(), os.getcwd()
-
-    def summarise() -> None:
-        if os.getpid() == leader:
-            with contextlib.suppress(OSError):
-                os.chdir(home)
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # the program closed or dropped it
-                sys.stdout.flush()
-            print_summary(_records(folder, run_name), sys.stderr)
-
-    # At exit, so that the program's own threads, workers and exit handlers have made their calls.
-    atexit.register(summarise)
-    raise HandOver(start)
+        install_in_children(flash_attn=flash_attn)
+        environment = {**os.environ, VARIABLE: str(folder), RUN_VARIABLE: run_name}
+        environment |= _policy_variables({key: value for key, value in options.items() if value is not None})
+        words = command_line(program, native)
+        if native or os.name != "posix":
+            _run_beside(words, environment, folder, run_name, native)
+        become(words, environment | {summarising.VARIABLE: str(os.getpid())})
 
 
-def _set_policy(settings: dict[str, object]) -> None:
-    """Through the environment, which child processes inherit."""
+def _policy_variables(settings: dict[str, object]) -> dict[str, str]:
+    """The policy reaches the program, and its children, through the environment."""
     parse(settings, lambda key: "--" + key.replace("_", "-"))
-    for key, value in settings.items():
-        os.environ[variable(key)] = str(value.absolute() if isinstance(value, Path) else value)
-    if names := process_policy().providers:
+    variables = {
+        variable(key): str(value.absolute() if isinstance(value, Path) else value) for key, value in settings.items()
+    }
+    os.environ.update(variables)
+    policy = process_policy()
+    if policy.providers:
         from infinishim.canonical.providers.registry import require_known
 
-        require_known(names)
+        require_known(policy.providers)
+    if policy.target:
+        from infinishim.canonical.targets import target_named
+
+        target_named(policy.target)
+    return variables
 
 
-def _records(folder: Path, run_name: str) -> list[Record]:
-    """This process's records, which are in memory whatever became of the folder, and its children's."""
-    children = [path for path in folder.glob(f"{run_name}-*.jsonl") if str(path) != LEDGER.path]
-    return LEDGER.records() + read_ledgers(*children).records
+def _run_beside(words: list[str], environment: dict[str, str], folder: Path, run_name: str, native: bool) -> NoReturn:
+    """An executable cannot print the summary, so this process stays to do it."""
+    from infinishim.recorder import building, reading
+
+    code = supervise(words, environment | (building.environment(folder, run_name) if native else {}))
+    python = ledgers_of(folder, run_name)
+    cpp = reading.finish(folder, run_name) if native else Reading([], [])
+    print_summary(python.records + cpp.records, sys.stderr, cpp.notices)
+    end_as(code)

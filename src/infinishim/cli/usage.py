@@ -4,17 +4,10 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 import typer
-
-
-class HandOver(BaseException):
-    """Ends a subcommand and has `main` call `start`, clear of Typer's handling of exceptions and interrupts."""
-
-    def __init__(self, start: Callable[[], None]) -> None:
-        self.start = start
 
 
 def fail(message: object) -> NoReturn:

@@ -20,7 +20,7 @@ def _is_library(path: str) -> bool:
 
 
 def _keep(path: object) -> None:
-    if isinstance(path, str) and path.endswith(".py") and not _is_library(path):
+    if isinstance(path, str) and path.endswith(".py") and not _is_library(path) and os.path.isfile(path):
         try:
             with open(path, "rb") as file:
                 TEXTS[os.path.abspath(path)] = file.read()
@@ -43,4 +43,5 @@ def watch_imports() -> None:
         for module in list(sys.modules.values()):
             if type(module) is ModuleType:  # a lazy one would load
                 _keep(vars(module).get("__file__"))
+        _keep((getattr(sys, "argv", None) or [None])[0])  # the script, which at start-up is no module yet
         sys.meta_path.insert(0, _Onlooker)  # type: ignore[arg-type]
