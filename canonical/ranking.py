@@ -42,6 +42,14 @@ def default_order(operation: Operation, platform: Platform, policy: Policy) -> t
     return tuple(dict.fromkeys((*order, *_plugins_for(platform), LAST_RESORT)))
 
 
+def with_upstream(order: tuple[str, ...], operation: Operation) -> tuple[str, ...]:
+    """`order` with an installed InfiniOps before plain torch. Its samplers lead, as no other draws their tokens."""
+    if not operation.comparable:
+        return tuple(dict.fromkeys((registry.UPSTREAM, *order)))
+    at = order.index(LAST_RESORT)
+    return tuple(dict.fromkeys((*order[:at], registry.UPSTREAM, *order[at:])))
+
+
 def _plugins_for(platform: Platform) -> list[str]:
     """Plugins for this vendor that say they have run. Any other must be named."""
     plugins = filter(None, map(registry.provider, registry.plugin_names()))

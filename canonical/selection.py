@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from infinishim.canonical.providers import registry
+from infinishim.canonical.providers import infiniops, registry
+from infinishim.canonical.providers.infiniops import library
+from infinishim.canonical.providers.infiniops.call import OpsCall
 from infinishim.canonical.providers.provider import Implementation, Provider, apply_rules
-from infinishim.canonical.ranking import default_order
+from infinishim.canonical.providers.registry import UPSTREAM
+from infinishim.canonical.ranking import default_order, with_upstream
 from infinishim.canonical.targets import target_named
 from infinishim.core.call import Call
 from infinishim.core.decision import Decision, Refusals, refusal_lines
 from infinishim.core.errors import NoProviderError, ProviderRefusedError
 from infinishim.core.operation import Operation
+from infinishim.core.options import unsupported
 from infinishim.core.platform import Platform
 from infinishim.core.policy import Policy
 from infinishim.core.reasons import Reason
@@ -24,46 +28,100 @@ class Selection(NamedTuple):
     refusals: Refusals
 
 
-def select(operation: Operation, platform: Platform, policy: Policy, struck: Refusals) -> Selection:
-    """The first provider that accepts. Unless the policy names them, one that copies or syncs waits its turn."""
+class _Answer(NamedTuple):
+    objections: tuple[Reason, ...] = ()
+    costs: tuple[Reason, ...] = ()
+    notes: tuple[Reason, ...] = ()
+
+
+def select(
+    operation: Operation, platform: Platform, policy: Policy, struck: Refusals, spelled: OpsCall | None = None
+) -> Selection:
+    """The first provider that accepts. Unless the policy names them, one that copies or syncs waits its turn.
+
+    `spelled` is the call in upstream's words, for an operation that does not say which operator it is.
+    """
     if policy.as_if is not None:
-        return _select_for_target(operation, target_named(policy.as_if), policy)
-    named = _named_order(operation, policy)
+        return _select_for_target(target_named(policy.as_if), operation, policy, spelled)
+    named = _named_order(operation, policy, spelled)
     refusals: dict[str, tuple[Reason, ...]] = {}
     costly = None
-    for name in named or default_order(operation, platform, policy):
+    for name in named or with_upstream(default_order(operation, platform, policy), operation):
         if name in struck:
             refusals[name] = struck[name]
             continue
-        provider = registry.provider(name)
+        provider, asked = registry.provider(name), _as_asked(name, operation, spelled)
         if not (provider or named):
             continue
-        implementation = provider and provider.implementation_of(operation)
+        implementation = provider and provider.implementation_of(asked)
         if provider and not implementation:
             continue
-        reasons, costs = _ask(name, implementation, operation, platform, policy) if implementation else ((), ())
+        if name == UPSTREAM and not _upstream_is_there(import_it=bool(named)) and not named:
+            continue
+        reasons, costs, notes = _ask(name, implementation, asked, platform, policy) if implementation else _Answer()
+        if name == UPSTREAM:
+            reasons = _with_upstreams_contract(reasons, operation, platform, policy)
         # Importing a package can take seconds, so it is left alone while the rules refuse anyway.
         if (named or not reasons) and (problem := registry.status(name).problem):
             reasons += (Reason("unavailable", problem, f"install {name}; `infinishim info` has the details"),)
         if reasons or not implementation:
             refusals[name] = reasons
             continue
-        choice = _accept(Decision("canonical", name, dict(refusals), costs), implementation, operation, platform)
+        decision = Decision("canonical", name, dict(refusals), costs, notes=notes)
+        choice = _accept(decision, implementation, asked, platform)
         if named or not costs:
             return Selection(choice, refusals)
         costly = costly or choice
     return Selection(costly, refusals)
 
 
-def _named_order(operation: Operation, policy: Policy) -> Sequence[str]:
+def off_target(operation: Operation, platform: Platform, policy: Policy, spelled: OpsCall | None = None) -> Refusals:
+    """Why the call is outside the contract of the policy's target. Empty if it is inside, or there is none."""
+    if policy.target is None or policy.as_if is not None:
+        return {}
+    choice, refusals = _select_for_target(target_named(policy.target), operation, policy, spelled)
+    if choice is None:
+        return refusals
+    if policy.target == UPSTREAM and (reasons := tuple(infiniops.operator_limits(spelled or operation, platform))):
+        return {UPSTREAM: reasons}  # its kernel for this very device asks more
+    return {}
+
+
+def _upstream_is_there(import_it: bool) -> bool:
+    """Its rules ask the library. That is not imported unasked, as its runtime can clash with an InfiniCore's."""
+    if library.imported() and registry.status(UPSTREAM).problem:  # it has been imported since
+        registry.status.cache_clear()
+    return bool(import_it or library.imported()) and not registry.status(UPSTREAM).problem
+
+
+def _with_upstreams_contract(
+    reasons: tuple[Reason, ...], operation: Operation, platform: Platform, policy: Policy
+) -> tuple[Reason, ...]:
+    """The target's objections, and then those of the provider that are of another kind."""
+    contract = target_named(UPSTREAM).implementation_of(operation)
+    first = contract.objections(operation, platform) if contract else ()
+    if policy.batch_invariant and not getattr(operation, "batch_invariant", False):
+        first += (unsupported("batch_invariant"),)
+    known = {reason.code for reason in first}
+    return (*first, *(reason for reason in reasons if reason.code not in known))
+
+
+def _as_asked(name: str, operation: Operation, spelled: OpsCall | None) -> Operation:
+    return spelled if spelled and name == UPSTREAM else operation
+
+
+def _named_order(operation: Operation, policy: Policy, spelled: OpsCall | None) -> Sequence[str]:
     """The policy's providers, unless none of them has anything to say about this kind of operation."""
     names = policy.providers or ()
     registry.require_known(names)
-    providers = map(registry.provider, names)
-    return names if any(not found or found.implementation_of(operation) for found in providers) else ()
+    for name in names:
+        provider = registry.provider(name)
+        if not provider or provider.implementation_of(_as_asked(name, operation, spelled)):
+            return names
+    return ()
 
 
-def _select_for_target(operation: Operation, target: Provider, policy: Policy) -> Selection:
+def _select_for_target(target: Provider, operation: Operation, policy: Policy, spelled: OpsCall | None) -> Selection:
     """As on the target's device, where the usual providers serve the operations that it does not have."""
     candidates = [target]
     if not target.implementation_of(operation):
@@ -71,7 +129,9 @@ def _select_for_target(operation: Operation, target: Provider, policy: Policy) -
     refusals: dict[str, tuple[Reason, ...]] = {}
     for provider in candidates:
         if implementation := provider.implementation_of(operation):
-            reasons, costs = _ask(provider.name, implementation, operation, target.platform, policy)
+            reasons, costs, _ = _ask(provider.name, implementation, operation, target.platform, policy)
+            if provider.name == UPSTREAM and not reasons:
+                reasons = tuple(infiniops.operator_limits(spelled or operation, target.platform))
             if not reasons:
                 decision = Decision("canonical", provider.name, dict(refusals), costs)
                 return Selection(_accept(decision, implementation, operation, target.platform), refusals)
@@ -81,17 +141,20 @@ def _select_for_target(operation: Operation, target: Provider, policy: Policy) -
 
 def _ask(
     name: str, implementation: Implementation, operation: Operation, platform: Platform, policy: Policy
-) -> tuple[tuple[Reason, ...], tuple[Reason, ...]]:
-    """A provider's objections or, if it has none, its costs. A rule that raises is an objection."""
+) -> _Answer:
+    """A provider's objections or, if it has none, its costs and notes. A rule that raises is an objection."""
     try:
         reasons = implementation.objections(operation, platform)
         if policy.finite_cache:
             reasons = tuple(reason for reason in reasons if reason.code != "nan-leak")
-        return reasons, () if reasons else apply_rules(implementation.costs, operation, platform)
+        if reasons:
+            return _Answer(reasons)
+        notes = () if policy.as_if else apply_rules(implementation.notes, operation, platform)
+        return _Answer((), apply_rules(implementation.costs, operation, platform), notes)
     except Exception as error:
         problem = f"a rule raised {type(error).__name__}: {error}"
         report_once(name, problem)
-        return (Reason("unavailable", problem, f"report this to the authors of {name}"),), ()
+        return _Answer((Reason("unavailable", problem, f"report this to the authors of {name}"),))
 
 
 def _accept(decision: Decision, implementation: Implementation, operation: Operation, platform: Platform) -> Choice:
@@ -106,20 +169,25 @@ def _accept(decision: Decision, implementation: Implementation, operation: Opera
     return Choice(decision, prepare)
 
 
-def no_provider(call: Call, refusals: Refusals, has_legacy: bool) -> NoProviderError:
-    """The error for a call that every provider refused and that may not fall back."""
+def no_provider(call: Call, refusals: Refusals, has_legacy: bool, target: str | None = None) -> NoProviderError:
+    """The error for a call that may not fall back, and that every provider refused, or else `target` did."""
     name = call.operator.rpartition(".")[2]
+    problem, advice = f"no canonical provider accepts this {name} call", "allow another provider"
+    if target is not None:
+        problem, advice = f"this {name} call is outside the contract of the target {target}", "unset the target"
     lines = [
-        f"no canonical provider accepts this {name} call" + (", and legacy fallback is off." if has_legacy else "."),
+        problem + (", and legacy fallback is off." if has_legacy else "."),
         *(f"  {line}" for line in call.layout()),
         *refusal_lines(refusals),
-        "Change these inputs, or allow " + ("legacy fallback." if has_legacy else "another provider."),
+        f"Change these inputs, or {'allow legacy fallback' if has_legacy else advice}.",
     ]
     return NoProviderError("\n".join(lines))
 
 
 def choose_provider(call: Call, operation: Operation, policy: Policy, struck: Refusals) -> Choice:
     """For an operator of `infinishim.canonical`, which has no legacy implementation to fall back to."""
+    if missed := off_target(operation, call.platform, policy):
+        raise no_provider(call, missed, has_legacy=False, target=policy.target)
     choice, refusals = select(operation, call.platform, policy, struck)
     if choice is None:
         raise no_provider(call, refusals, has_legacy=False)

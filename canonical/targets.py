@@ -62,7 +62,7 @@ def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
 
 
 def _never_runs(op: Operation, platform: Platform) -> NoReturn:
-    raise RuntimeError("infiniops is a target to plan for, not a provider")
+    raise RuntimeError("a target only judges calls")
 
 
 _INFINIOPS = Provider(
@@ -83,7 +83,7 @@ _INFINIOPS = Provider(
 
 
 def target_names() -> tuple[str, ...]:
-    return (_INFINIOPS.name, *registry.names())
+    return tuple(dict.fromkeys((_INFINIOPS.name, *registry.names())))
 
 
 def target_named(name: str) -> Provider:

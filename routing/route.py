@@ -11,7 +11,7 @@ from infinishim.core.views import Arguments
 from infinishim.dispatch.dispatcher import Dispatcher
 from infinishim.dispatch.operator import Contract, Operator
 from infinishim.routing.catalogue import CATALOGUE
-from infinishim.routing.choice import Chooser, ToCanonical, Upstream
+from infinishim.routing.choice import Chooser, Respell, ToCanonical, Upstream
 from infinishim.routing.watching import Watcher
 
 ROUTES: dict[str, "Route"] = {}
@@ -24,6 +24,7 @@ class Route:
         qualified: Its name in the catalogue.
         contract: Its own contract. For a legacy operator, the result is what the legacy route runs.
         to_canonical: Needed only if the canonical route runs another operation, or not every call can take it.
+        respell: For the provider `infiniops`, unless the operation says which operator it is, as attention's does.
         indices: The values of upstream's `implementation_index` that it answers to. All mean "let the router pick".
     """
 
@@ -34,12 +35,12 @@ class Route:
         to_canonical: ToCanonical | None = None,
         *,
         renamed: Mapping[str, str] | None = None,
-        forward_only: bool = False,
+        respell: Respell | None = None,
         indices: tuple[int, ...] = (0,),
     ) -> None:
-        self.operator = Operator(qualified, contract, renamed=renamed, forward_only=forward_only)
+        self.operator = Operator(qualified, contract, renamed=renamed)
         self.indices = indices
-        self.chooser = Chooser(CATALOGUE[qualified], to_canonical)
+        self.chooser = Chooser(CATALOGUE[qualified], to_canonical, respell)
         self.dispatcher = Dispatcher(self.operator, self.chooser.choose, Watcher(self.operator, self.chooser).run)
         ROUTES[qualified] = self
 

@@ -2,6 +2,7 @@
 
 from types import FrameType
 
+from infinishim.canonical.providers.registry import UPSTREAM
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.core.views import Arguments
 from infinishim.dispatch.frames import callers_frame
@@ -34,7 +35,9 @@ class Watcher:
                 return
             with on_stream(stream, plan.call.device):
                 if plan.policy.verify:
-                    run_shadowed(self._operator, self._chooser.upstream, plan, args, tally)
+                    # Upstream's legacy and canonical kernels are mostly one and the same.
+                    apart = plan.decision.provider != UPSTREAM and not plan.policy.batch_invariant
+                    run_shadowed(self._operator, self._chooser.upstream if apart else None, plan, args, tally)
                 else:
                     plan.run(args)
         except ProviderRefusedError:  # the provider that takes the call counts it

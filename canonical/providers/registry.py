@@ -11,6 +11,8 @@ from infinishim.dispatch.dispatcher import report_once
 
 ENTRY_POINT_GROUP = "infinishim.providers"
 
+UPSTREAM = "infiniops"
+
 BUILT_IN = {
     "native": "native",
     "fa2": "fa2",
@@ -20,6 +22,7 @@ BUILT_IN = {
     "fla": "fla",
     "ascend": "ascend",
     "iluvatar": "iluvatar",
+    UPSTREAM: "infiniops",
     "sdpa": "sdpa",
 }
 """Provider name to module."""

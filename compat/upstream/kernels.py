@@ -6,12 +6,32 @@ from typing import Any
 
 import torch
 
+from infinishim.canonical.providers.infiniops.launch import checked_offset, seed_bits
 from infinishim.compat.infinicore import _bridge
 from infinishim.compat.upstream.preconditions import CORE_VENDORS, meets_preconditions
 from infinishim.core.call import Call
+from infinishim.core.expect import expect
 from infinishim.core.views import Arguments
 from infinishim.routing.catalogue import Entry
 from infinishim.routing.streams import current_handle
+
+
+def _draw_values(args: Arguments) -> Arguments:
+    logits, k, p, seed, offset, out = args
+    return logits, k, p, seed_bits(seed), checked_offset(offset), out
+
+
+def _pick_values(args: Arguments) -> Arguments:
+    expect(0 < args[3] < 2**31, "topk", args[3], "1 to 2**31 - 1")
+    return args
+
+
+_VALUES: dict[str, Callable[[Arguments], Arguments]] = {
+    "top_k_top_p_sample_infinilm": _draw_values,
+    "random_sample_infinilm": _pick_values,
+    "random_sample": _pick_values,
+}
+"""The samplers' scalars are no part of a call's description, so they are checked on every call."""
 
 
 class OpsKernel:
@@ -19,6 +39,7 @@ class OpsKernel:
 
     def __init__(self, entry: Entry, function: Callable[..., Any]) -> None:
         self._function = function
+        self._values = _VALUES.get(entry.name, tuple)
         operator_class = getattr(sys.modules[entry.module], entry.class_name, None)
         self._indices = getattr(operator_class, "active_implementation_indices", None)
 
@@ -27,7 +48,7 @@ class OpsKernel:
         return built_for_device and meets_preconditions(call)
 
     def run(self, args: Arguments) -> None:
-        self._function(*args, stream=current_handle(args[0].device))
+        self._function(*self._values(args), stream=current_handle(args[0].device))
 
 
 class CoreKernel:
@@ -36,6 +57,7 @@ class CoreKernel:
     def __init__(self, entry: Entry, function: Callable[..., Any]) -> None:
         self._name = entry.name
         self._function = function
+        self._values = _VALUES.get(entry.name, tuple)
         self._core = sys.modules["infinicore"]
 
     def accepts(self, call: Call) -> bool:
@@ -43,7 +65,7 @@ class CoreKernel:
         return call.platform.vendor in CORE_VENDORS[self._name] and has_dtypes and meets_preconditions(call)
 
     def run(self, args: Arguments) -> None:
-        lent = [_bridge.lend(self._core, arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        lent = [_bridge.lend(self._core, arg) if isinstance(arg, torch.Tensor) else arg for arg in self._values(args)]
         _bridge.run_theirs(self._core, args[0].device, lambda: self._call(lent))
 
     def _call(self, args: list[Any]) -> None:

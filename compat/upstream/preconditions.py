@@ -7,16 +7,14 @@ Only what our own contracts leave open is stated. A limit that upstream merely a
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
+from infinishim.canonical.providers.infiniops.limits import FLOAT, HALF, MODEL, passes_for_contiguous, sampler_limits
 from infinishim.core.call import Call
 from infinishim.core.specs import TensorSpec
 from infinishim.routing.catalogue import CORE, FUNCTIONAL, OPS
 
 Limit = Callable[[SimpleNamespace], object]
-"""True if a call, whose arguments it gets by name, keeps to it."""
+"""True if a call, whose arguments and `platform` it gets by name, keeps to it."""
 
-HALF = ("float16", "bfloat16")
-MODEL = (*HALF, "float32")
-FLOAT = (*MODEL, "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8")
 INT32_OR_64 = ("int32", "int64")
 
@@ -60,7 +58,7 @@ def _dense(names: str) -> Limit:
 
 
 def _contiguous(names: str) -> Limit:
-    return _each(names, lambda spec: spec.is_contiguous)
+    return _each(names, passes_for_contiguous)
 
 
 def _packed_heads(names: str) -> Limit:
@@ -103,6 +101,7 @@ _OPS_HEAD_SIZES = {(64, 64), (128, 128)}
 _CORE_HEAD_SIZES = {*_OPS_HEAD_SIZES, (192, 192), (256, 256), (576, 576), (576, 512)}
 
 _PAGED_CACHING = (
+    _one_dtype("k v k_cache v_cache", MODEL),
     _one_dtype("slot_mapping", ("int64",)),
     _dense("k v slot_mapping k_cache v_cache"),
     _packed_heads("k v"),
@@ -129,7 +128,9 @@ LIMITS: dict[str, tuple[Limit, ...]] = {
         _one_dtype("pos_ids", INT32_OR_64),
     ),
     f"{OPS}.random_sample_infinilm": _RANDOM_SAMPLE,
-    f"{OPS}.top_k_top_p_sample_infinilm": (_rank("k p", 1), _one_dtype("out", ("int32",))),
+    f"{OPS}.top_k_top_p_sample_infinilm": (
+        lambda args: not any(sampler_limits(args.platform, args.logits, args.k, args.p, args.out)),
+    ),
     f"{OPS}.topksoftmax_infinilm": (_one_dtype("values", ("float32",)), _one_dtype("indices", ("int32",))),
     f"{OPS}.gelu_infinilm": (),
     f"{OPS}.gelutanh_infinilm": (),
@@ -155,5 +156,5 @@ LIMITS: dict[str, tuple[Limit, ...]] = {
 
 def meets_preconditions(call: Call) -> bool:
     """Whether upstream's kernel can serve this valid call, on a device that it has one for."""
-    args = SimpleNamespace(**dict(zip(call.names, call.values, strict=True)))
+    args = SimpleNamespace(platform=call.platform, **dict(zip(call.names, call.values, strict=True)))
     return all(spec.numel for spec in call.tensors) and all(limit(args) for limit in LIMITS[call.operator])

@@ -13,13 +13,10 @@ PAGED_ATTENTION_PREFILL = Route("infini.ops.paged_attention_prefill_infinilm", l
 PAGED_CACHING = Route("infini.ops.paged_caching_infinilm", legacy.paged_caching)
 
 FLASH_ATTN_WITH_KVCACHE = Route(
-    "infini.ops.flash_attn_with_kvcache",
-    canonical.flash_attn_with_kvcache,
-    forward_only=True,
-    indices=(0, 16),
+    "infini.ops.flash_attn_with_kvcache", canonical.flash_attn_with_kvcache, indices=(0, 16)
 )
 FLASH_ATTN_VARLEN_FUNC = Route(
-    "infini.ops.flash_attn_varlen_func", canonical.flash_attn_varlen_func, forward_only=True, indices=(0, 8, 16)
+    "infini.ops.flash_attn_varlen_func", canonical.flash_attn_varlen_func, indices=(0, 8, 16)
 )
 RESHAPE_AND_CACHE_FLASH = Route("infini.ops.reshape_and_cache_flash", canonical.reshape_and_cache_flash)
 

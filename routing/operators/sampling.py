@@ -1,6 +1,9 @@
 """The choice of tokens and of experts."""
 
+from typing import Any
+
 from infinishim.canonical.contracts import sampling as canonical
+from infinishim.canonical.providers.infiniops.call import Derived, unread
 from infinishim.core.call import LiveValue
 from infinishim.core.operation import Operation
 from infinishim.core.reasons import Reason
@@ -44,11 +47,34 @@ def _to_topk_softmax(
     return reasons or legacy.topksoftmax(input, topk, norm, values, indices)
 
 
+def _per_row(limits: TensorSpec, rows: int) -> TensorSpec | Derived:
+    """Top-k or top-p with an entry for each row. Contiguous, as Ascend's kernel refuses a stride of 0."""
+    if limits.shape == (rows,):
+        return limits
+    return Derived(limits.as_strided((rows,), (1,)), lambda args: args[limits.position].repeat(rows))
+
+
+def _as_sampling_from_logits(
+    logits: TensorSpec, k: TensorSpec, p: TensorSpec, seed: LiveValue, offset: LiveValue, out: TensorSpec
+) -> tuple[Any, ...]:
+    rows = logits.shape[0]
+    return logits, _per_row(k, rows), _per_row(p, rows), None, "top_k_first", True, False, seed, offset, out
+
+
+def _as_topk_softmax(
+    input: TensorSpec, topk: int, norm: bool, values: TensorSpec, indices: TensorSpec
+) -> tuple[Any, ...]:
+    return input, None, None, norm, values, indices, unread(indices, indices.shape, "int32")
+
+
 RANDOM_SAMPLE = Route("infini.ops.random_sample_infinilm", legacy.random_sample)
 TOP_K_TOP_P_SAMPLE = Route(
-    "infini.ops.top_k_top_p_sample_infinilm", legacy.top_k_top_p_sample, _to_sampling_from_logits
+    "infini.ops.top_k_top_p_sample_infinilm",
+    legacy.top_k_top_p_sample,
+    _to_sampling_from_logits,
+    respell=_as_sampling_from_logits,
 )
-TOPKSOFTMAX = Route("infini.ops.topksoftmax_infinilm", legacy.topksoftmax, _to_topk_softmax)
+TOPKSOFTMAX = Route("infini.ops.topksoftmax_infinilm", legacy.topksoftmax, _to_topk_softmax, respell=_as_topk_softmax)
 
 TOP_K_TOP_P_SAMPLING_FROM_LOGITS = Route(
     "infini.ops.top_k_top_p_sampling_from_logits", canonical.top_k_top_p_sampling_from_logits

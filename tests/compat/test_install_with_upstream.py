@@ -93,7 +93,9 @@ def test_only_legacy_operators_change_and_uninstall_restores_all():
     install()
     after = namespaces()
     assert {f"{m}.{name}" for m in before for name in before[m] if after[m][name] is not before[m][name]} == {
+        "infini.ops.causal_softmax_infinilm",
         "infini.ops.paged_attention_infinilm",
+        "infini.ops.top_k_top_p_sample_infinilm",
         "infinicore.paged_attention",
         "infinicore.paged_caching",
         "infinicore.ops.paged_attention.paged_attention",

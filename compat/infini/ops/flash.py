@@ -5,9 +5,12 @@ from numbers import Integral
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from infinishim.canonical.attention import split_seqlens
-from infinishim.core.errors import InvalidCallError
+from infinishim.canonical.providers.registry import UPSTREAM
+from infinishim.core.errors import InvalidCallError, NoProviderError
+from infinishim.core.policy import current
 from infinishim.dispatch.arguments import REQUIRED
 from infinishim.routing.operators.attention import (
     FLASH_ATTN_VARLEN_FUNC,
@@ -71,6 +74,13 @@ def _short_form(*slots: Any) -> list[Any]:
     return given
 
 
+def _hold_to_upstream(deterministic: bool) -> None:
+    """Upstream aborts on two arguments that mean nothing here, so no rule sees them."""
+    if not is_compiling() and current().target == UPSTREAM:
+        seen = "deterministic is True; needs False" if deterministic else "s_dmask is None; needs an empty tensor"
+        raise NoProviderError(f"flash_attn_varlen_func: {seen} under the target {UPSTREAM}")
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -104,6 +114,8 @@ def flash_attn_varlen_func(
         alibi_slopes = block_table = None
     if bool(return_attn_probs) == (softmax_lse is None):
         raise _unpaired("return_attn_probs", return_attn_probs, "softmax_lse")
+    if deterministic or (return_attn_probs and s_dmask is None):
+        _hold_to_upstream(deterministic)
     if s_dmask is not None and 0 not in s_dmask.shape:
         raise InvalidCallError(f"s_dmask has shape {tuple(s_dmask.shape)}; needs (0,), as there is no dropout")
     args = (

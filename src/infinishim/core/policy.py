@@ -34,6 +34,11 @@ class Policy:
     as_if: str | None = None
     """Set by `explain`: decide as if this target and its device were present."""
 
+    @property
+    def binds_upstream(self) -> bool:
+        """Whether a call of an installed InfiniOps' canonical operator could break this policy."""
+        return self.target is not None or self.batch_invariant
+
     def but(self, **changes: Any) -> "Policy":
         return _shared(*{**vars(self), **changes}.values())
 
@@ -137,6 +142,17 @@ _process: Policy | None = None
 _local: ContextVar[Policy | None] = ContextVar("infinishim_policy", default=None)
 
 
+on_binding: list[Callable[[], None]] = []
+"""Called whenever a policy that `binds_upstream` is about to apply."""
+
+
+def _applying(policy: Policy) -> Policy:
+    if policy.binds_upstream:
+        for callback in list(on_binding):
+            callback()
+    return policy
+
+
 def process_policy() -> Policy:
     """The policy outside any `scoped` block. The environment is read on first need."""
     global _process
@@ -152,13 +168,13 @@ def current() -> Policy:
 
 def set_for_process(policy: Policy) -> None:
     global _process
-    _process = policy
+    _process = _applying(policy)
 
 
 @contextlib.contextmanager
 def scoped(**changes: Any) -> Iterator[None]:
     """Change fields of the policy for this thread or task."""
-    token = _local.set(current().but(**changes))
+    token = _local.set(_applying(current().but(**changes)))
     try:
         yield
     finally:
