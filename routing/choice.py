@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from infinishim.canonical.providers.infiniops.call import OpsCall
+from infinishim.canonical.providers.infiniops.library import would_clash
 from infinishim.canonical.providers.infiniops.limits import LIMITS
 from infinishim.canonical.providers.registry import UPSTREAM, status
 from infinishim.canonical.ranking import LAST_RESORT
@@ -66,7 +67,7 @@ class Chooser:
         has_legacy = self.entry.kind != "current"
         canonical = self._canonical(call, operation, policy) if has_legacy else operation
         choice, missed = None, False
-        if self.entry.module == OPS and policy.as_if is None:
+        if self.entry.module == OPS and policy.as_if is None and not would_clash():
             status(UPSTREAM)  # imports what the program itself would have, but for the stand-in
         if isinstance(canonical, Operation):
             spelled = self._spelled(call, canonical)

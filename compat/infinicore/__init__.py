@@ -1,4 +1,4 @@
-"""Stands in for `infinicore`: its attention, cache, rope, sampling and linear-attention entry points.
+"""Stands in for `infinicore`: its attention, cache, rope, sampling and linear-attention entry points, and layers.
 
 They take torch tensors or `infinicore.Tensor`s without a copy, and return the kind that they were given.
 """
@@ -44,9 +44,12 @@ from infinishim.compat.infinicore.dtype import (
     uint32,
     uint64,
 )
+from infinishim.compat.infinicore.ops.add import add
 from infinishim.compat.infinicore.ops.kv_caching import kv_caching
+from infinishim.compat.infinicore.ops.matmul import matmul
 from infinishim.compat.infinicore.ops.mha_kvcache import mha_kvcache
 from infinishim.compat.infinicore.ops.mha_varlen import mha_varlen
+from infinishim.compat.infinicore.ops.mul import mul
 from infinishim.compat.infinicore.ops.paged_attention import paged_attention
 from infinishim.compat.infinicore.ops.paged_attention_prefill import paged_attention_prefill
 from infinishim.compat.infinicore.ops.paged_caching import paged_caching
@@ -54,6 +57,8 @@ from infinishim.compat.infinicore.tensor import (
     Tensor,
     empty,
     from_blob,
+    from_list,
+    from_numpy,
     from_torch,
     strided_empty,
     strided_from_blob,
@@ -62,6 +67,7 @@ from infinishim.compat.infinicore.tensor import (
 
 __all__ = [
     "Tensor",
+    "add",
     "bfloat16",
     "bool",
     "cdouble",
@@ -80,6 +86,8 @@ __all__ = [
     "float32",
     "float64",
     "from_blob",
+    "from_list",
+    "from_numpy",
     "from_torch",
     "get_stream",
     "half",
@@ -91,8 +99,10 @@ __all__ = [
     "is_graph_recording",
     "kv_caching",
     "long",
+    "matmul",
     "mha_kvcache",
     "mha_varlen",
+    "mul",
     "nn",
     "ops",
     "paged_attention",

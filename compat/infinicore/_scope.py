@@ -9,8 +9,9 @@ def out_of_scope(module: str) -> Callable[[str], NoReturn]:
 
     def refuse(name: str) -> NoReturn:
         raise AttributeError(
-            f"{module}.{name} is outside the scope of infinishim, which stands in for InfiniCore's tensors and its "
-            "attention, cache, rope, sampling and linear-attention operators. Install InfiniCore for the rest."
+            f"{module}.{name} is outside the scope of infinishim, which stands in for InfiniCore's tensors, its "
+            "attention, cache, rope, sampling and linear-attention operators, and the layers of a Llama. "
+            "Install InfiniCore for the rest."
         )
 
     return refuse

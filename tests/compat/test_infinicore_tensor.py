@@ -143,8 +143,8 @@ def test_bad_input_is_named(call, message):
 
 @pytest.mark.parametrize("module", [infinicore, infinicore.ops, infinicore.nn, infinicore.nn.functional])
 def test_operator_outside_our_scope_says_so(module):
-    with pytest.raises(AttributeError, match=r"infinicore\S*\.matmul is outside the scope of infinishim"):
-        module.matmul  # noqa: B018
+    with pytest.raises(AttributeError, match=r"infinicore\S*\.kron is outside the scope of infinishim"):
+        module.kron  # noqa: B018
 
 
 def test_recorded_calls_wait_for_the_graph_but_sampling_does_not():

@@ -65,8 +65,8 @@ def test_uninstall_undoes_any_number_of_installs():
 
 def test_submodule_outside_our_scope_is_not_found():
     install()
-    with pytest.raises(ModuleNotFoundError, match=r"infinicore\.ops\.matmul"):
-        importlib.import_module("infinicore.ops.matmul")
+    with pytest.raises(ModuleNotFoundError, match=r"infinicore\.ops\.kron"):
+        importlib.import_module("infinicore.ops.kron")
 
 
 def test_mere_folders_with_upstreams_names_are_not_taken_for_it(tmp_path):

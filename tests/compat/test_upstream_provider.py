@@ -9,7 +9,7 @@ import torch
 from infinishim import canonical
 from infinishim.canonical.providers import infiniops
 from infinishim.canonical.providers.infiniops.launch import prepare
-from infinishim.canonical.providers.infiniops.library import kernel
+from infinishim.canonical.providers.infiniops.library import kernel, would_clash
 from infinishim.compat import install, uninstall
 from infinishim.compat.infini import ops as stand_in
 from infinishim.routing import InvalidCallError, NoProviderError, VerificationError, explain, policy
@@ -113,6 +113,18 @@ def test_call_that_is_not_of_infini_ops_does_not_import_it():
     canonical.flash_attn_with_kvcache(
         batch.q[:, None], batch.k_paged, batch.v_paged, cache_seqlens=batch.lens, block_table=batch.table
     )
+    assert "infini.ops" not in sys.modules
+
+
+def test_stand_in_leaves_room_for_a_native_infinicore(tmp_path, request):
+    (tmp_path / "infinicore/lib").mkdir(parents=True)
+    (tmp_path / "infinicore/__init__.py").touch()
+    sys.path.insert(0, str(tmp_path))
+    would_clash.cache_clear()
+    request.addfinalizer(would_clash.cache_clear)
+    example = EXAMPLES["relu_infinilm"](2)
+    stand_in.relu_infinilm(*example.args)
+    example.assert_written()
     assert "infini.ops" not in sys.modules
 
 

@@ -1,7 +1,9 @@
 """Find the installed InfiniOps, and tell its own operators from those that `install()` has put there."""
 
 import contextlib
+import functools
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -38,6 +40,16 @@ def load() -> str:
     if module is None:
         raise ModuleNotFoundError(name="InfiniOps")
     return f"InfiniOps in {os.path.dirname(getattr(module, '__file__', None) or '')}"
+
+
+@functools.cache
+def would_clash() -> bool:
+    """Whether a native InfiniCore is installed. Each has its own `libinfinirt.so`, and the second fails to import."""
+    try:
+        found = importlib.util.find_spec("infinicore")
+    except ValueError:  # a module made by hand
+        return False
+    return bool(found and found.origin and os.path.isdir(os.path.join(os.path.dirname(found.origin), "lib")))
 
 
 def implementations(name: str, device_type: str) -> list[int]:
