@@ -38,7 +38,7 @@ _SLOWER = Reason(
     "install a provider for this device, or an InfiniOps that has the replacement",
 )
 _OTHER_TOKENS = Reason(
-    "other-tokens",
+    "last-resort",
     "it would draw other tokens than upstream's legacy sampler; needs upstream's canonical one",
     "install an InfiniOps that has the replacement",
 )

@@ -7,7 +7,7 @@ Only what our own contracts leave open is stated. A limit that upstream merely a
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 
-from infinishim.canonical.providers.infiniops.limits import FLOAT, HALF, MODEL, passes_for_contiguous, sampler_limits
+from infinishim.canonical.providers.infiniops.limits import FLOAT, HALF, MODEL, sampler_limits
 from infinishim.core.call import Call
 from infinishim.core.specs import TensorSpec
 from infinishim.routing.catalogue import CORE, FUNCTIONAL, OPS
@@ -19,16 +19,17 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8")
 INT32_OR_64 = ("int32", "int64")
 
 _GPUS = frozenset({"nvidia", "metax", "iluvatar", "moore"})
+_ACCELERATORS = _GPUS | {"hygon", "ascend", "cambricon"}
 
 CORE_VENDORS = {
-    "paged_attention": _GPUS,
-    "paged_attention_prefill": _GPUS,
-    "paged_caching": _GPUS,
-    "kv_caching": _GPUS,
+    "paged_attention": _ACCELERATORS,
+    "paged_attention_prefill": _ACCELERATORS,
+    "paged_caching": _ACCELERATORS,
+    "kv_caching": frozenset({"nvidia", "metax", "iluvatar", "hygon"}),
     "mha_varlen": _GPUS,
     "mha_kvcache": _GPUS,
-    "rope": _GPUS | {"cpu"},
-    "random_sample": _GPUS | {"cpu"},
+    "rope": _ACCELERATORS | {"cpu"},
+    "random_sample": _ACCELERATORS | {"cpu"},
 }
 """Where InfiniCore is known to have a kernel. `infini.ops` needs no such table, as its classes can be asked."""
 
@@ -58,7 +59,7 @@ def _dense(names: str) -> Limit:
 
 
 def _contiguous(names: str) -> Limit:
-    return _each(names, passes_for_contiguous)
+    return _each(names, lambda spec: spec.is_strictly_contiguous)
 
 
 def _packed_heads(names: str) -> Limit:

@@ -22,12 +22,6 @@ FLOAT = (*MODEL, "float64")
 _COPYABLE = (*FLOAT, "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 
 
-def passes_for_contiguous(spec: TensorSpec) -> bool:
-    """Upstream's test. Unlike torch's, it looks at the strides of axes of size 1 too."""
-    needed = [size * stride for size, stride in zip(spec.shape[1:], spec.strides[1:], strict=True)]
-    return not spec.shape or list(spec.strides) == [*needed, 1]
-
-
 def _dtype(allowed: Sequence[str], *specs: Spec) -> Iterator[Reason]:
     for spec in filter(None, specs):
         if spec.dtype not in allowed:
@@ -37,7 +31,7 @@ def _dtype(allowed: Sequence[str], *specs: Spec) -> Iterator[Reason]:
 
 def _contiguous(*specs: Spec) -> Iterator[Reason]:
     for spec in filter(None, specs):
-        if not passes_for_contiguous(spec):
+        if not spec.is_strictly_contiguous:
             message = f"{spec.name} has strides {spec.strides}; needs to be contiguous, in axes of size 1 too"
             yield Reason("not-contiguous", message, "pass contiguous tensors")
 
@@ -50,7 +44,7 @@ def _dense(*specs: Spec) -> Iterator[Reason]:
 
 
 def _shape(spec: TensorSpec, needed: str) -> Reason:
-    return Reason("shape", f"{spec.name} has shape {spec.shape}; needs {needed}", f"reshape {spec.name}")
+    return Reason("feature", f"{spec.name} has shape {spec.shape}; needs {needed}", f"reshape {spec.name}")
 
 
 def _any_call(platform: Platform, *arguments: Any) -> Iterable[Reason]:

@@ -35,7 +35,6 @@ CALL_CODES = {
     "last-stride": "Has a tensor whose last stride is not 1",
     "alignment": "Has rows that do not start on 16-byte boundaries",
     "not-contiguous": "Has a tensor that must be contiguous",
-    "shape": "Has a tensor of a shape that upstream's canonical operator does not take",
     "alibi": "Uses ALiBi slopes",
     "feature": "Uses another option that the provider does not take",
     "rotary-table": "Has rotary tables that are strided or too short",
@@ -51,7 +50,6 @@ CALL_CODES = {
     "missing-filter": "Leaves out top-k or top-p",
     "policy": "Was sent to legacy by `providers=[]`",
     "last-resort": "Was sent to legacy because upstream's kernel beats plain torch",
-    "other-tokens": "Was sent to upstream's legacy sampler, whose tokens no provider would draw",
 }
 """Why the router sends a call past a provider. A plugin may add codes of its own."""
 
