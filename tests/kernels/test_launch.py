@@ -1,5 +1,7 @@
 """A `Launch` gives a kernel the right tensors, and the right variant for them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -36,9 +38,14 @@ def gathered(source, factor=None):
     return run, args[2]
 
 
-@pytest.mark.parametrize("release", [launch.TRITON_VERSION, (3, 3), (3, 1)])
-def test_each_alignment_stride_and_dtype_gets_a_variant_that_suits_it(monkeypatch, release):
-    monkeypatch.setattr(launch, "TRITON_VERSION", min(release, launch.TRITON_VERSION))
+@pytest.fixture(params=["direct", pytest.param("through-triton", marks=pytest.mark.gpu)])
+def either_launcher(request, monkeypatch):
+    if request.param == "through-triton":
+        monkeypatch.setattr(launch, "_VARIANTS", {})
+        monkeypatch.setattr(launch, "layout_of", lambda compiled: None)
+
+
+def test_each_alignment_stride_and_dtype_gets_a_variant_that_suits_it(either_launcher):
     memory = torch.randn(512, device=DEVICE)
     for source in (memory, memory[1:], memory[::3], memory[::16], memory.half()):
         assert torch.equal(gathered(source)[1], source)
@@ -59,6 +66,18 @@ def test_tiles_step_down_until_one_fits_and_else_the_provider_refuses():
     assert first_fitting([256, 128, 64, 32], build) == 64
     with pytest.raises(ProviderRefusedError, match="needs 128 of shared memory, and there is 100"):
         first_fitting([256, 128], build)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.version.cuda, reason="needs NVIDIA's driver")
+def test_threads_share_one_launch_that_goes_straight_to_the_driver():
+    run, _ = gathered(torch.randn(512, device=DEVICE))
+    assert run.layout is not None
+    sources = torch.randn(400, 512, device=DEVICE)
+    targets = torch.zeros_like(sources)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, zip([None] * 400, sources, targets, strict=True)))
+    assert torch.equal(targets, sources)
 
 
 @pytest.mark.gpu

@@ -19,9 +19,9 @@ def run(request):
     """Runs a call on the kernel that the device would get and, on a GPU, on the portable one too."""
     prepare = prefill.prepare if request.param == "default" else portable.prepare
 
-    def run(fields, skip_short=0):
+    def run(fields):
         op, args = attention(**fields)
-        prepare(op, platform_of(op.q.device), skip_short)(args)
+        prepare(op, platform_of(op.q.device))(args)
 
     return run
 
@@ -159,13 +159,6 @@ def test_rows_outside_the_offsets_are_not_written(run):
     assert batch.out[:70].isnan().all() and batch.out[76:].isnan().all()
 
 
-def test_short_sequences_are_left_to_the_caller_on_request(run):
-    batch = batch_of([2, 3, 1], [20, 20, 20])
-    run(paged_fields(batch), skip_short=2)
-    assert_matches(batch.out[2:5], batch.expected()[2:5])
-    assert batch.out[[0, 1, 5]].isnan().all()
-
-
 def test_tiles_find_their_sequence_in_a_batch_wider_than_one_search_step(run):
     q_lens = [0] * 35
     q_lens[0], q_lens[17], q_lens[18], q_lens[34] = 1, 40, 2, 3
@@ -175,7 +168,7 @@ def test_tiles_find_their_sequence_in_a_batch_wider_than_one_search_step(run):
 
 
 def test_heads_taken_a_few_at_a_time_all_get_answered(run, monkeypatch):
-    monkeypatch.setattr("infinishim.kernels.attention.prefill.tiles._CACHED_BYTES", 2 * 70 * 256)
+    monkeypatch.setattr("infinishim.kernels.attention.prefill.launches._CACHED_BYTES", 2 * 70 * 256)
     batch = batch_of([70], [70], heads=6, kv_heads=3)
     run(paged_fields(batch))
     assert_matches(batch.out, batch.expected())
@@ -219,5 +212,5 @@ def test_smallest_tiling_matches(sizes):
     op, args = attention(**paged_fields(batch))
     platform = platform_of(op.q.device)
     *_, smallest = portable.tilings(op, platform._replace(device_type="cuda"))
-    portable.build(op, platform, 0, smallest)(args)
+    portable.build(op, platform, smallest)(args)
     assert_matches(batch.out, batch.expected())

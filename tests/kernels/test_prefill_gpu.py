@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ import triton
 
 from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import prefill
-from infinishim.kernels.attention.prefill import portable
+from infinishim.kernels.attention.prefill import portable, trial
+from infinishim.kernels.launch import TRITON_VERSION
 from support.paged import Batch
 from support.prefill import attention, dense_fields, packed_fields, paged_fields
 from support.reference import assert_matches
@@ -21,9 +23,9 @@ pytestmark = pytest.mark.gpu
 def prepare(request):
     """Turns a call's fields into a function that makes the call."""
 
-    def prepare(fields, skip_short=0):
+    def prepare(fields):
         op, args = attention(**fields)
-        run = request.param.prepare(op, platform_of(op.q.device), skip_short)
+        run = request.param.prepare(op, platform_of(op.q.device))
         return lambda: run(args)
 
     return prepare
@@ -43,6 +45,8 @@ MODELS = {
     "sliding": ({"dtype": torch.float16, "index_dtype": torch.uint32}, {"window_left": 300}),
     "alibi-page-8": ({"heads": 16, "alibi": True, "page_size": 8}, {}),
     "soft-cap": ({"head_dim": 64, "dtype": torch.float16}, {"softcap": 2.0}),
+    "size-256": ({"heads": 16, "kv_heads": 2, "head_dim": 256}, {}),
+    "size-192-page-256": ({"heads": 6, "kv_heads": 2, "head_dim": 192, "page_size": 256}, {"window_left": 300}),
     "two-sided": ({"heads": 8, "head_dim": 32}, {"window_left": 150, "window_right": 200}),
 }
 
@@ -53,7 +57,7 @@ def test_random_batches_match(prepare, model):
     choose = random.Random(model).choice
     for size in (1, 3, 12):
         q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [300]
-        kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, 700])) for length in q_lens]
+        kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, 700, 5000])) for length in q_lens]
         batch = batch_of(q_lens, kv_lens, **options)
         lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
         fields = paged_fields(batch, lse=lse, **changes)
@@ -61,7 +65,8 @@ def test_random_batches_match(prepare, model):
         window = (fields.get("window_left", -1), fields["window_right"])
         expected, expected_lse = batch.expected_with_lse(causal=False, window=window, softcap=fields.get("softcap"))
         assert_matches(batch.out, expected)
-        torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
+        tolerance = 1e-3 if "softcap" in changes else 1e-4  # the hardware's tanh has 11 bits
+        torch.testing.assert_close(lse.double(), expected_lse, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -78,15 +83,39 @@ def test_scores_that_grow_along_the_keys_stay_accurate(prepare, dtype, rising):
 
 def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
     platform = platform_of("cuda:0")
-    if platform.capability != (9, 0) or not triton.__version__.startswith("3.6."):
-        pytest.skip("needs a Hopper GPU and Triton 3.6")
+    if platform.capability != (9, 0) or TRITON_VERSION < (3, 6):
+        pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
 
     def kernel(platform, **options):
         op, _ = attention(**paged_fields(batch_of([9], [9], **options)))
-        return prefill.prepare(op, platform).kernel.__name__
+        return prefill.prepare(op, platform).steps[-1].kernel.__name__
 
     assert kernel(platform) == "_prefill_hopper"
     assert kernel(platform, page_size=12) == kernel(platform._replace(vendor="iluvatar")) == "_prefill"
+
+
+@pytest.mark.parametrize("fault", ["", "is off by", "raises ZeroDivisionError"])
+def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the_portable_one(monkeypatch, fault):
+    batch, platform = batch_of([9], [9]), platform_of("cuda:0")
+    op, args = attention(**paged_fields(batch))
+    if not prefill.suits_hopper(op, platform) or TRITON_VERSION < (3, 6):
+        pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
+    from infinishim.kernels.attention.prefill import hopper
+
+    sound = hopper.prepare
+    faulty = {
+        "": sound,
+        "is off by": lambda op, platform: sound(replace(op, scale=op.scale * 2), platform),
+        "raises ZeroDivisionError": lambda op, platform: 1 / 0,
+    }
+    monkeypatch.setattr(hopper, "prepare", faulty[fault])
+    monkeypatch.setattr(trial, "TRITON_VERSION", (4, 0))
+    monkeypatch.setattr(trial, "_faults", {})
+    run = prefill.prepare(op, platform)
+    run(args)
+    assert_matches(batch.out, batch.expected())
+    assert run.steps[-1].kernel.__name__ == ("_prefill" if fault else "_prefill_hopper")
+    assert [fault in note.message for note in prefill.notes(op, platform)] == [True] * bool(fault)
 
 
 def test_long_packed_keys_match(prepare):
@@ -101,14 +130,11 @@ def test_long_dense_cache_matches(prepare):
     assert_matches(batch.out, batch.expected())
 
 
-def test_thousands_of_sequences_are_each_found_or_skipped(prepare):
+def test_thousands_of_sequences_are_each_found(prepare):
     q_lens = [(0, 1, 2, 40)[b % 7 % 4] for b in range(1100)]
     batch = batch_of(q_lens, [length + 3 for length in q_lens], heads=4, kv_heads=1)
-    prepare(packed_fields(batch), skip_short=1)()
-    lengths = torch.tensor(q_lens, device="cuda")
-    short = (lengths <= 1).repeat_interleave(lengths)
-    assert_matches(batch.out[~short], batch.expected()[~short])
-    assert batch.out[short].isnan().all()
+    prepare(packed_fields(batch))()
+    assert_matches(batch.out, batch.expected())
 
 
 def test_call_does_not_sync_and_replays_after_lengths_change(prepare):

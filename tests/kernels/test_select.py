@@ -33,8 +33,9 @@ def chosen(monkeypatch):
         ([3, 0, 0], 20, {}, ["decode"]),
         ([1, 40, 2], 20, {}, ["prefill"]),
         ([1, 40, 2], 20, {"max_q": 1}, ["decode"]),
-        ([1, 40, 9], 600, {}, ["prefill", "decode"]),
-        ([1, 40, 2], 600, {"max_k": 300}, ["prefill"]),
+        ([1, 40, 9], 600, {}, ["prefill"]),
+        ([1, 40, 2], 600, {"max_k": 30}, ["prefill"]),
+        ([1, 1, 1], 20, {"batch_invariant": True}, ["prefill"]),
         ([40, 40, 40], 600, {"max_q": 40}, ["prefill"]),
     ],
 )

@@ -25,7 +25,7 @@ KEYWORDS = {
     "cumsum": {"axis", "reverse"},
 }
 """Of the functions that have gained some since."""
-OPTIONS = {"num_warps", "num_stages"}
+OPTIONS = {"num_warps", "num_stages", "enable_fp_fusion"}
 
 
 def _is_off(test, constants):

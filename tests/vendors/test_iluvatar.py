@@ -90,11 +90,15 @@ def test_the_kernels_that_it_selects_keep_to_triton_3_1_and_its_launch_limits(la
 def test_the_kernels_of_every_other_operator_keep_to_triton_3_1():
     found = {}
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
-        # Hopper's kernel is chosen on NVIDIA alone. The helpers in `early_launch` are searched where they are called.
+        # Hopper's kernel is chosen on NVIDIA alone. Helpers in PTX are searched where they are called.
         if "hopper" not in module.name and not module.name.endswith(".early_launch"):
             for name, value in vars(importlib.import_module(module.name)).items():
-                if isinstance(value, InterpretedFunction) and value.fn.__module__ == module.name:
-                    found[module.name, name] = triton_3_1.newer_in(value.fn, {"EARLY": False})
+                if (
+                    isinstance(value, InterpretedFunction)
+                    and value.fn.__module__ == module.name
+                    and name != "decoded_pairs"
+                ):
+                    found[module.name, name] = triton_3_1.newer_in(value.fn, {"EARLY": False, "PTX": False})
     assert found
     assert not {kernel: newer for kernel, newer in found.items() if newer}
 

@@ -56,6 +56,7 @@ CALL_CODES = {
 COST_CODES = {
     "copy": "Copies a tensor, or computes through a temporary",
     "host-sync": "Waits for the device, so it cannot be captured in a graph",
+    "slower-kernel": "Gets a slower kernel than the provider's best for the device. This changes no order",
 }
 """What an accepted call pays."""
 

@@ -1,36 +1,32 @@
 """Launch a Triton kernel on a prepared call's tensors with as little host work as possible.
 
 `kernel[grid](...)` inspects every argument on every call. A `Launch` does that once, from specs, and
-then only hands addresses to the C function that Triton built for the compiled kernel.
+then only hands addresses to the driver.
 
 Triton compiles one variant for integers that are 1, one for multiples of 16 and one for the rest. List in
 `do_not_specialize` every parameter that follows the batch size, token count, table width or pool size.
 """
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from infinishim.core.call import LiveValue
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.core.specs import ALIGNMENT, TensorSpec
-from infinishim.core.views import Arguments
+from infinishim.core.views import Arguments, Runner
+from infinishim.kernels.driver import Enqueued, Layout, direct_runner, layout_of
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
-_KNOWN_KERNELS = ((3, 3), (3, 7))
-"""The first and last Triton release whose compiled kernels `_bind` knows how to call."""
-_KNOWN_LAUNCHER = (3, 6)
-"""The release in which it goes on to the C function underneath."""
-_STREAM = 3
-"""Where both take the stream: behind the three sizes of the grid."""
-
 _VARIANTS: dict[object, dict[Hashable, Any]] = {}
-"""Each kernel's compiled variants or, for one that did not fit, the arguments of `OutOfResources`."""
+"""Each kernel's compiled variants and their layouts; for one that did not fit, the arguments of `OutOfResources`."""
 
 Config = TypeVar("Config")
 Built = TypeVar("Built")
@@ -49,7 +45,9 @@ class _Pointer:
 class Launch:
     """One kernel with its grid and arguments; `launch(args)` enqueues it on the device's current stream.
 
-    An argument that is a `TensorSpec` becomes `args[spec.position]` on each call; the others are fixed.
+    An argument that is a `TensorSpec` or a `LiveValue` becomes `args[position]` on each call; the others are
+    fixed. The parameter of a live one is annotated `tl.int64` or `tl.float32`.
+
     Building one compiles the kernel unless an earlier launch needed the same variant, and raises
     Triton's `OutOfResources` if the device cannot hold it.
     """
@@ -66,7 +64,7 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
-        self.options = dict(options or {})
+        self.options = {"enable_fp_fusion": True, **(options or {})}  # Triton 3.10 turns it off by default
         self.arguments = arguments
         self.compiled: Any = None
         """Triton's compiled kernel; None under the interpreter."""
@@ -74,64 +72,97 @@ class Launch:
         if len(arguments) != len(kernel.arg_names):
             raise TypeError(f"{kernel} and its arguments differ in {set(arguments) ^ set(kernel.arg_names)}")
         self._values = [arguments[name] for name in kernel.arg_names]
-        self._tensors = [(at, v.position) for at, v in enumerate(self._values) if type(v) is TensorSpec]
-        self._index = _device_index(device)
-        self._direct: Callable[..., None] | None = None
+        self.device_index = _device_index(device)
+        self.layout: Layout | None = None
+        """None if it cannot go straight to the driver."""
         if isinstance(kernel, triton.JITFunction):
-            self.compiled = self._compile()
-            self._bind()
+            self.compiled, self.layout = self._compile()
 
     def __call__(self, args: Arguments) -> None:
-        direct, index = self._direct, self._index
-        values = self._values.copy()
-        if direct is None:
-            for at, position in self._tensors:
-                values[at] = args[position]
-            with self._on_device():
-                self.kernel[self.grid](*values, **self.options)
-            return
-        for at, position in self._tensors:
-            values[at] = args[position].data_ptr()
-        values[_STREAM] = torch._C._cuda_getCurrentRawStream(index)
-        if torch._C._cuda_getDevice() == index:
-            direct(*values)
-        else:
-            with self._on_device():
-                direct(*values)
+        self._alone(args)
+
+    @functools.cached_property
+    def _alone(self) -> Runner:
+        return Steps([self]).run
+
+    def through_triton(self, args: Arguments) -> None:
+        values = [_given(value, args) for value in self._values]
+        with self._on_device():
+            contextvars.copy_context().run(self._with_allocator, values)
+
+    def _with_allocator(self, values: list[Any]) -> None:
+        if self.compiled is not None and getattr(self.compiled.metadata, "global_scratch_size", 0):
+            triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
+        self.kernel[self.grid](*values, **self.options)
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._index < 0 else torch.cuda.device(self._index)
+        return contextlib.nullcontext() if self.device_index < 0 else torch.cuda.device(self.device_index)
 
-    def _compile(self) -> Any:
+    def _compile(self) -> tuple[Any, Layout | None]:
         variants = _VARIANTS.setdefault(self.kernel.fn, {})
-        key = (self._index, *self.options.items(), *_variant_key(self.kernel, self._values))
-        compiled = variants.get(key)
-        if compiled is None:
-            values = [_Pointer(v) if type(v) is TensorSpec else v for v in self._values]
+        key = (self.device_index, *self.options.items(), *_variant_key(self.kernel, self._values))
+        variant = variants.get(key)
+        if variant is None:
+            values = [_stand_in(*each) for each in zip(self.kernel.params, self._values, strict=True)]
             with self._on_device():
                 compiled = self.kernel.run(*values, grid=self.grid, warmup=True, **self.options)
                 try:
                     compiled[self.grid]  # Loads it onto the device.
+                    variant = compiled, layout_of(compiled)
                 except OutOfResources as error:
-                    compiled = (error.required, error.limit, error.name)
-            variants[key] = compiled
-        if type(compiled) is tuple:
-            raise OutOfResources(*compiled)
-        return compiled
+                    variant = None, (error.required, error.limit, error.name)
+            variants[key] = variant
+        if variant[0] is None:
+            raise OutOfResources(*variant[1])
+        return variant
 
-    def _bind(self) -> None:
-        """Put the launcher's own parameters ahead of the kernel's, if this Triton's are known."""
-        compiled, (oldest, newest) = self.compiled, _KNOWN_KERNELS
-        launcher = compiled.run
-        if not oldest <= TRITON_VERSION <= newest or type(launcher).__name__ != "CudaLauncher":
-            return
-        self._direct, head = launcher, [*self.grid, 0, compiled.function]
-        if TRITON_VERSION == _KNOWN_LAUNCHER and not launcher.global_scratch_size + launcher.profile_scratch_size:
-            self._direct = launcher.launch
-            head += [launcher.launch_cooperative_grid, launcher.launch_pdl, None, None]
-        head += [compiled.packed_metadata, None, None, None]  # Without Triton's profiling hooks.
-        self._values = head + self._values
-        self._tensors = [(at + len(head), position) for at, position in self._tensors]
+
+def _stand_in(parameter: Any, value: Any) -> Any:
+    """What a kernel is compiled for."""
+    if type(value) is LiveValue:
+        return 0.5 if "f" in str(parameter.annotation) else 2**40 + 1
+    return _Pointer(value) if type(value) is TensorSpec else value
+
+
+def _given(value: Any, args: Arguments) -> Any:
+    if type(value) is TensorSpec:
+        return args[value.position].view(getattr(torch, value.dtype))
+    return args[value.position] if type(value) is LiveValue else value
+
+
+class Steps:
+    """Runners that run in order, with an uninitialised tensor among their arguments for each spec of `scratch`.
+
+    Every call takes its scratch from torch's caching allocator and hands it back. That allocator reuses a
+    block only behind its stream's earlier work, and gives a graph under capture memory from the graph's
+    own pool. So streams, threads and graphs never share scratch, and none is held between calls.
+    """
+
+    def __init__(self, steps: Iterable[Runner], scratch: Sequence[TensorSpec] = ()) -> None:
+        self.steps: list[Runner] = []
+        self.scratch = list(scratch)
+        for step in steps:
+            self.steps += step.steps if isinstance(step, Steps) else [step]
+            self.scratch += step.scratch if isinstance(step, Steps) else []
+        self.scratch.sort(key=lambda spec: spec.position)
+
+    def __call__(self, args: Arguments) -> None:
+        self.run(args)
+
+    @functools.cached_property
+    def run(self) -> Runner:
+        launches = [step for step in self.steps if isinstance(step, Launch)]
+        enqueued = [Enqueued(each.compiled, each.layout, each.grid, each.arguments) for each in launches if each.layout]
+        if not enqueued or len(enqueued) < len(self.steps):
+            return self._one_by_one
+        return direct_runner(enqueued, self.scratch, launches[0].device_index, self._one_by_one)
+
+    def _one_by_one(self, args: Arguments) -> None:
+        for spec in self.scratch:
+            buffer = torch.empty(spec.numel, dtype=getattr(torch, spec.dtype), device=spec.device)
+            args = (*args[: spec.position], *[None] * (spec.position - len(args)), buffer)
+        for step in self.steps:
+            step.through_triton(args) if isinstance(step, Launch) else step(args)
 
 
 def first_fitting(configs: Iterable[Config], build: Callable[[Config], Built]) -> Built:
@@ -145,16 +176,9 @@ def first_fitting(configs: Iterable[Config], build: Callable[[Config], Built]) -
     raise ProviderRefusedError(f"no tile size of the Triton kernel fits this device: {shortage}")
 
 
-def in_order(*launches: Callable[[Arguments], object]) -> Callable[[Arguments], object]:
+def in_order(*launches: Runner) -> Steps:
     """One runner that makes `launches` one after the other."""
-    if len(launches) == 1:
-        return launches[0]
-
-    def run(args: Arguments) -> None:
-        for launch in launches:
-            launch(args)
-
-    return run
+    return Steps(launches)
 
 
 def stride_unit(*specs: TensorSpec) -> int:
@@ -166,7 +190,7 @@ def stride_unit(*specs: TensorSpec) -> int:
     for spec in specs:
         if not spec.is_aligned:
             return 1
-    return ALIGNMENT // specs[0].itemsize
+    return ALIGNMENT // max(spec.itemsize for spec in specs)
 
 
 def last_stride(spec: TensorSpec | None) -> int | None:

@@ -18,6 +18,7 @@ from infinishim.kernels.attention.common import (
     store_rows,
 )
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.coding import encoded
 from infinishim.kernels.launch import Launch, in_order, last_stride, padded, stride_unit
 from infinishim.kernels.profiles import profile_of
 from infinishim.kernels.scratch import scratch_spec, with_scratch
@@ -39,7 +40,7 @@ def prepare(op: AttentionProblem, platform: Platform, attend: Callable[[Attentio
 def _launch(op: AttentionProblem, platform: Platform, turned: TensorSpec | None) -> Launch:
     sources = {"q": op.q, "k_new": op.k_new, "v_new": op.v_new}
     unit = stride_unit(*filter(None, sources.values()))
-    arguments = {name: value for name, value in key_arguments(op).items() if name not in _UNUSED}
+    arguments = {name: value for name, value in key_arguments(op, platform).items() if name not in _UNUSED}
     for name, spec in sources.items():
         if spec is not None:
             seq, token, head = (stride // unit for stride in spec.strides[:3])
@@ -99,6 +100,7 @@ def _append(
     batch_idx: tl.tensor, batch_idx_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor,
     capacity: tl.tensor, pages: tl.tensor, turned: tl.tensor, q_len: tl.tensor, tokens: tl.tensor,
     angles: tl.tensor, q_moves: tl.tensor,
+    k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     NEW_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr,
@@ -131,5 +133,7 @@ def _append(
         )  # fmt: skip
         new_values = v_new + (seq * v_new_seq + token * v_new_token + heads * v_new_head) * NEW_UNIT
         values = load_rows(new_values, wanted, v_new_dim, 0, WIDTH, DV)
+        keys = encoded(keys, k_scale, k_scale_step, heads, wanted, k.dtype.element_ty)
+        values = encoded(values, v_scale, v_scale_step, heads, wanted, v.dtype.element_ty)
         store_rows(k + (page * k_page + slot * k_slot + heads * k_head) * KV_UNIT, wanted, k_dim, keys, D)
         store_rows(v + (page * v_page + slot * v_slot + heads * v_head) * KV_UNIT, wanted, v_dim, values, DV)

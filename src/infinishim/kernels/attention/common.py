@@ -14,7 +14,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from infinishim.core.platform import Platform
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.coding import as_loaded, scale_arguments
 from infinishim.kernels.launch import last_stride, stride_unit
 
 UNSPECIALIZED = (
@@ -22,7 +24,8 @@ UNSPECIALIZED = (
     "lse", "lse_seq", "lse_head", "lse_token",
     "k_page", "k_slot", "k_head", "v_page", "v_slot", "v_head", "table", "table_seq",
     "kv_lens", "cu_k", "batch_idx", "leftpad", "kv_len", "appended", "capacity", "pages",
-    "alibi", "alibi_seq", "window_left", "window_right",
+    "alibi", "alibi_seq", "window_left", "window_right", "sinks", "sinks_step",
+    "k_scale", "k_scale_step", "v_scale", "v_scale_step",
 )  # fmt: skip
 """The shared arguments that belong in a kernel's `do_not_specialize`."""
 
@@ -52,9 +55,9 @@ def query_arguments(op: AttentionProblem) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def key_arguments(op: AttentionProblem) -> dict[str, Any]:
+def key_arguments(op: AttentionProblem, platform: Platform) -> dict[str, Any]:
     """The arguments that say where keys and values are, and how many each sequence has."""
-    k, v, table = op.k, op.v, op.table
+    k, v, table = as_loaded(op.k, platform), as_loaded(op.v, platform), op.table
     unit = stride_unit(k, v)
     k_page, k_slot, k_head = (0, *k.strides)[-4:-1]
     v_page, v_slot, v_head = (0, *v.strides)[-4:-1]
@@ -74,7 +77,20 @@ def key_arguments(op: AttentionProblem) -> dict[str, Any]:
         "capacity": min(op.capacity, _MAX_POSITION) if pages else 0, "pages": pages,
         "KV_UNIT": unit, "PAGE": op.page_size or 0, "PACKED": k.ndim == 3,
         "KV_HEADS": op.kv_heads, "D": op.head_dim, "DV": op.value_dim,
+        **scale_arguments(op.k_scale, op.v_scale),
     }  # fmt: skip
+
+
+def has_steady_slots(op: AttentionProblem) -> bool:
+    """Whether slots lie inside pages or rows. If not, their stride follows the batch or the pool's size."""
+    return op.k.ndim == 3 or (op.k.strides[1] <= op.k.strides[0] and op.v.strides[1] <= op.v.strides[0])
+
+
+def slot_arguments(op: AttentionProblem, keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys`, with steady slot strides as `K_SLOT` and `V_SLOT` instead. Compiled in, they save registers."""
+    if has_steady_slots(op):
+        return {**keys, "K_SLOT": keys["k_slot"], "V_SLOT": keys["v_slot"], "k_slot": None, "v_slot": None}
+    return {**keys, "K_SLOT": 0, "V_SLOT": 0}
 
 
 def score_arguments(op: AttentionProblem) -> dict[str, Any]:
@@ -85,6 +101,7 @@ def score_arguments(op: AttentionProblem) -> dict[str, Any]:
         "alibi": alibi, "alibi_seq": alibi and (0, *alibi.strides)[-2], "alibi_step": last_stride(alibi),
         "window_left": None if op.window_left < 0 else min(op.window_left, _MAX_POSITION - 1),
         "window_right": None if op.window_right < 0 else min(op.window_right, _MAX_POSITION - 1),
+        "sinks": op.sinks, "sinks_step": op.sinks and op.sinks.strides[0],
         "UPCAST": op.q.dtype == "bfloat16" and op.q.device == "cpu",
     }  # fmt: skip
 
@@ -223,29 +240,32 @@ def visible(held: tl.tensor, ahead: tl.tensor, window_left: tl.tensor, window_ri
 
 
 @triton.jit
-def softmax_step(
-    scores: tl.tensor,
-    values: tl.tensor,
-    acc: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
-    UPCAST: tl.constexpr,
-) -> tuple:
-    """Fold one tile into each row's weighted sum `acc`, largest score `top` and sum of weights `total`.
+def softmax_step(scores: tl.tensor, factor: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple:
+    """A tile's weights, the factor for earlier sums, and each row's new largest score and sum of weights.
 
+    The scores are still to be multiplied by `factor`, which is positive; that then costs no instruction.
     A `total` shaped like the tile keeps a sum per column, which spares warps that share a row an exchange.
     """
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_top[:, None])
+    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+    weights = tl.exp2(scores * factor - new_top[:, None])
     decay = tl.exp2(top - new_top)
-    acc = product(weights, values, acc * decay[:, None], UPCAST)
     total = total * decay[:, None] + weights if len(total.shape) == 2 else total * decay + tl.sum(weights, 1)
-    return acc, new_top, total
+    return weights, decay[:, None], new_top, total
 
 
 @triton.jit
-def softmax_end(acc: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple:
-    """The output rows and their natural log-sum-exp: zeros and +inf for a row that saw no key."""
+def sinks_of(sinks: tl.tensor, sinks_step: tl.tensor, heads: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The base-2 sink of each of `heads`. Only one piece of a split row wants it."""
+    return tl.load(sinks + heads.to(tl.int64) * sinks_step, mask=wanted, other=float("-inf")) * LOG2_E
+
+
+@triton.jit
+def softmax_end(acc: tl.tensor, top: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple:
+    """The output rows and their natural log-sum-exp: zeros and +inf for a row with neither a key nor a sink."""
+    if sink is not None:
+        higher = tl.maximum(top, sink)
+        decay = tl.exp2(top - higher)
+        acc, top, total = acc * decay[:, None], higher, total * decay + tl.exp2(sink - higher)
     blind = total == 0
     total = tl.where(blind, 1.0, total)
     return acc * (1 / total)[:, None], tl.where(blind, float("inf"), (top + tl.log2(total)) / LOG2_E)

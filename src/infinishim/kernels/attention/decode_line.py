@@ -16,18 +16,13 @@ _SCAN = tl.constexpr(256)
 
 @triton.jit
 def measure(
-    seq: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, longest: tl.tensor,
+    seq: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor,
     kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """A sequence's queries, the keys that any of them sees, and the steps of one item and of all.
-
-    A sequence of more than `longest` queries counts as empty.
-    """
+    """A sequence's queries, the keys that any of them sees, and the steps of one item and of all."""
     q_start, q_count = query_range(seq, cu_q, cu_q_step, q_len)
-    if longest is not None:
-        q_count = tl.where(q_count > longest, 0, q_count)
     origin, first, end = key_range(
         seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
     )
@@ -46,7 +41,7 @@ def measure(
 @triton.jit
 def find_stretch(
     worker: tl.tensor, workers: tl.tensor, batch: tl.tensor, gap: tl.tensor,
-    cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, longest: tl.tensor, kv_lens: tl.tensor,
+    cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor,
     kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
@@ -59,7 +54,7 @@ def find_stretch(
     while scanned < batch:
         seqs = scanned + tl.arange(0, _SCAN)
         _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
-            tl.minimum(seqs, batch - 1), cu_q, cu_q_step, q_len, longest, kv_lens, kv_lens_step, cu_k,
+            tl.minimum(seqs, batch - 1), cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k,
             cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
         )  # fmt: skip
         lengths += tl.where(seqs < batch, seq_steps + gap, 0)
@@ -73,7 +68,7 @@ def find_stretch(
     while searching:
         if batch > _SCAN:  # Otherwise `lengths` holds each sequence's own already.
             _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
-                tl.minimum(seq + tl.arange(0, _SCAN), batch - 1), cu_q, cu_q_step, q_len, longest, kv_lens,
+                tl.minimum(seq + tl.arange(0, _SCAN), batch - 1), cu_q, cu_q_step, q_len, kv_lens,
                 kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
                 grain, SPAN, PACKED,
             )  # fmt: skip

@@ -1,7 +1,7 @@
 """The scratch in which decode leaves the pieces of split items, and the kernel that merges them.
 
 Scratch holds one note per worker, then two pieces per worker: one that continues an earlier worker's
-item, and one that opens an item. A piece has a row per query and head: its output, then its log-sum-exp.
+item, and one that opens an item.
 A note says how many pieces an item has, which worker opened it and where its result goes. It belongs
 to that worker or, in a batch that has fewer sequences than workers, to the sequence. Whatever is read
 was written in the same call, so scratch needs no clearing.
@@ -10,17 +10,18 @@ was written in the same call, so scratch needs no clearing.
 import triton
 import triton.language as tl
 
-from infinishim.kernels.attention.common import LOWEST, UNSPECIALIZED
+from infinishim.kernels.attention.common import UNSPECIALIZED
+from infinishim.kernels.attention.pieces import merge_row, row_at, row_words
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 _WORDS = 8
-"""Words in a note. Rows are padded to a multiple of it too, which keeps them aligned."""
+"""Words in a note."""
 _NOTE = tl.constexpr(_WORDS)
 
 
 def scratch_size(workers: int, rows: int, value_dim: int) -> int:
     """float32 elements for pieces of `rows` rows."""
-    return workers * (_WORDS + 2 * rows * (value_dim // _WORDS + 1) * _WORDS)
+    return workers * (_WORDS + 2 * rows * row_words(value_dim))
 
 
 @triton.jit
@@ -30,7 +31,7 @@ def piece_rows(
 ) -> tl.tensor:  # fmt: skip
     """Pointers to rows of one of a worker's two pieces."""
     row = ((2 * worker + opens.to(tl.int32)) * piece_tokens + token) * HEADS + head.to(tl.int32)
-    return scratch + (workers + row * (DV // _NOTE + 1)) * _NOTE
+    return row_at(scratch + workers * _NOTE, row, DV)
 
 
 @triton.jit
@@ -51,35 +52,6 @@ def write_note(
     tl.store(note + 4, q_count)
 
 
-@triton.jit
-def _merge_row(
-    row: tl.tensor, out_dim: tl.tensor, scratch: tl.tensor, workers: tl.tensor, opener: tl.tensor,
-    pieces: tl.tensor, token: tl.tensor, head: tl.tensor, piece_tokens: tl.tensor, HEADS: tl.constexpr,
-    DV: tl.constexpr, BLOCK_PIECES: tl.constexpr, BLOCK_DV: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Write this program's columns of one row of `out`, and return the row's log-sum-exp."""
-    dims = tl.program_id(2) * BLOCK_DV + tl.arange(0, BLOCK_DV)
-    top = pieces * 0.0 + LOWEST
-    totals = tl.zeros([BLOCK_PIECES], tl.float32)
-    acc = tl.zeros([BLOCK_DV], tl.float32)
-    done = pieces * 0
-    while done < pieces:
-        index = done + tl.arange(0, BLOCK_PIECES)
-        rows = piece_rows(scratch, workers, opener + index, index == 0, token, head, piece_tokens, HEADS, DV)
-        held = index < pieces
-        results = tl.load(rows[:, None] + dims[None, :], mask=held[:, None] & (dims < DV)[None, :], other=0.0)
-        log_sums = tl.load(rows + DV, mask=held, other=float("inf"))
-        log_sums = tl.where(log_sums == float("inf"), float("-inf"), log_sums)
-        new_top = tl.maximum(top, tl.max(log_sums))
-        weights, decay = tl.exp(log_sums - new_top), tl.exp(top - new_top)
-        acc = acc * decay + tl.sum(results * weights[:, None], 0)
-        top, totals, done = new_top, totals * decay + weights, done + BLOCK_PIECES
-    total = tl.sum(totals)
-    divisor = tl.where(total == 0, 1.0, total)
-    tl.store(row + dims.to(tl.int64) * out_dim, (acc * (1 / divisor)).to(row.dtype.element_ty), mask=dims < DV)
-    return tl.where(total == 0, float("inf"), top + tl.log(divisor))
-
-
 @triton.jit(do_not_specialize=(*UNSPECIALIZED, "workers", "piece_tokens", "deep"))
 def merge_pieces(
     out: tl.tensor, out_seq: tl.tensor, out_token: tl.tensor, out_head: tl.tensor, out_dim: tl.tensor,
@@ -97,15 +69,12 @@ def merge_pieces(
     q_at, q_count = (tl.load(note + 3) + token).to(tl.int64), tl.load(note + 4)
     if (pieces > 1) & (token < q_count):
         row = out + (seq * out_seq + q_at * out_token + head * out_head) * Q_UNIT
+        # A worker's piece that opens an item lies behind the one that continues another.
+        base = piece_rows(scratch, workers, opener, opener * 0, token, head, piece_tokens, HEADS, DV)
+        half = piece_tokens * HEADS
         if deep != 0:
-            log_sum = _merge_row(
-                row, out_dim, scratch, workers, opener, pieces, token, head, piece_tokens, HEADS, DV,
-                DEEP_PIECES, DEEP_DV,
-            )  # fmt: skip
+            log_sum = merge_row(row, out_dim, base, half, 2 * half, pieces, tl.program_id(2), DV, DEEP_PIECES, DEEP_DV)
         else:
-            log_sum = _merge_row(
-                row, out_dim, scratch, workers, opener, pieces, token, head, piece_tokens, HEADS, DV,
-                WIDE_PIECES, WIDE_DV,
-            )  # fmt: skip
+            log_sum = merge_row(row, out_dim, base, half, 2 * half, pieces, tl.program_id(2), DV, WIDE_PIECES, WIDE_DV)
         if lse is not None:
             tl.store(lse + seq * lse_seq + head * lse_head + q_at * lse_token, log_sum)

@@ -1,7 +1,8 @@
 """Attention, joined to its implementations. Each is imported on first need, as Triton may be absent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 from infinishim.core.operation import Pool, TritonOperation, do_nothing
 from infinishim.core.platform import Platform
@@ -42,6 +43,13 @@ class Attention(AttentionProblem, TritonOperation):
         from infinishim.kernels.attention.select import prepare
 
         return prepare(self, platform)
+
+    def triton_notes(self, platform: Platform) -> Iterable[Reason]:
+        if not find_spec("triton"):  # a question about another machine
+            return ()
+        from infinishim.kernels.attention.select import notes
+
+        return notes(self, platform)
 
     def prepare_trivial(self) -> Runner | None:
         if not self.out.numel:

@@ -1,15 +1,17 @@
 """Choose the Triton kernels for an attention call, from its metadata alone."""
 
-from infinishim.core.platform import Platform
-from infinishim.core.views import Runner
-from infinishim.kernels.attention import append, decode
-from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import in_order
+from collections.abc import Iterable
 
+from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
+from infinishim.core.views import Runner
+from infinishim.kernels.attention import append, decode, prefill
+from infinishim.kernels.attention.problem import AttentionProblem
+
+_DECODE_ROWS = 16
+"""Up to this many (query, head) rows per sequence and KV head, the decode kernel beats Hopper's prefill kernel."""
 _FEW_QUERIES = 4
-"""Up to this many queries per sequence, reading the keys outweighs the arithmetic whatever the group."""
-_LONG_KEYS = 8192
-"""Beyond this many keys, a short sequence that one prefill program walks alone can outlast the whole batch."""
+"""Up to this many queries per sequence, it beats the portable one whatever the group."""
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Runner:
@@ -25,23 +27,26 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
     return _prepare_reading(op, platform)
 
 
+def notes(op: AttentionProblem, platform: Platform) -> Iterable[Reason]:
+    """Why `op` gets a slower kernel than the platform's best, if it does."""
+    return () if _is_decode(op, platform) else prefill.notes(op, platform)
+
+
 def _prepare_reading(op: AttentionProblem, platform: Platform) -> Runner:
-    if op.batch == 0:
-        return lambda args: None
+    if _is_decode(op, platform):
+        return decode.prepare(op, platform, _likely_queries(op))
+    return prefill.prepare(op, platform)
+
+
+def _is_decode(op: AttentionProblem, platform: Platform) -> bool:
+    """The two kernels round differently, so under `batch_invariant` one of them takes every call."""
     queries = _likely_queries(op)
-    if queries <= _FEW_QUERIES or queries * op.group <= decode.MAX_ROWS:
-        return decode.prepare(op, platform, queries)
-    from infinishim.kernels.attention import prefill
-
-    if not _may_mix_long_decodes(op, queries):
-        return prefill.prepare(op, platform)
-    short = max(1, decode.MIN_ROWS // op.group)
-    return in_order(prefill.prepare(op, platform, short), decode.prepare(op, platform, short, only_short=True))
-
-
-def _may_mix_long_decodes(op: AttentionProblem, queries: int) -> bool:
-    uniform = op.query_tokens == op.batch * queries
-    return not uniform and min(op.capacity, op.max_k or op.capacity) > _LONG_KEYS
+    if op.batch_invariant:
+        return False
+    if queries == 1 or queries * op.group <= _DECODE_ROWS:
+        return True
+    few = queries <= _FEW_QUERIES or queries * op.group <= decode.MAX_ROWS
+    return few and not prefill.suits_hopper(op, platform)
 
 
 def _likely_queries(op: AttentionProblem) -> int:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from infinishim.core.platform import Platform
 from infinishim.kernels.cache_write.problem import CacheWriteProblem
+from infinishim.kernels.coding import as_loaded, encoded, scale_arguments
 from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
 from infinishim.kernels.launch import Launch, last_stride, padded, stride_unit
 from infinishim.kernels.profiles import profile_of
@@ -16,6 +17,7 @@ _PER_THREAD = 8
 _UNSPECIALIZED = (
     "k_token", "k_head", "v_token", "v_head", "slots", "pool_slots",
     "k_cache_page", "k_cache_slot", "k_cache_head", "v_cache_page", "v_cache_slot", "v_cache_head",
+    "k_scale", "k_scale_step", "v_scale", "v_scale_step",
 )  # fmt: skip
 
 
@@ -31,10 +33,11 @@ def prepare(op: CacheWriteProblem, platform: Platform) -> Launch:
     for name, spec in zip(("k", "v", "k_cache", "v_cache"), op.data, strict=True):
         axes = ("token", "head") if spec.ndim == 3 else ("page", "slot", "head")
         tensors |= {f"{name}_{axis}": stride // unit for axis, stride in zip(axes, spec.strides, strict=False)}
-        tensors |= {name: spec, f"{name}_dim": last_stride(spec)}
+        tensors |= {name: as_loaded(spec, platform), f"{name}_dim": last_stride(spec)}
     return Launch(
         _write_cache, (tokens, -(-heads // block_heads)), op.k.device,
         options={"num_warps": profile.warps(threads), **early}, **tensors,
+        **scale_arguments(op.k_scale, op.v_scale),
         slots=op.slots, slots_step=last_stride(op.slots), pool_slots=op.k_cache.shape[0] * op.page_size,
         UNIT=unit, PAGE=max(op.page_size, 1), HEADS=heads, D=op.k.shape[2], DV=op.v.shape[2],
         BLOCK_HEADS=block_heads, WIDTH=width, EARLY=bool(early),
@@ -50,13 +53,15 @@ def _write_cache(
     v_cache: tl.tensor, v_cache_page: tl.tensor, v_cache_slot: tl.tensor, v_cache_head: tl.tensor,
     v_cache_dim: tl.tensor,
     slots: tl.tensor, slots_step: tl.tensor, pool_slots: tl.tensor,
+    k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     UNIT: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
     token = tl.program_id(0).to(tl.int64)
-    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[:, None]
+    own = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
+    heads = own[:, None]
     dims = tl.arange(0, WIDTH).to(tl.int64)[None, :]
     in_key, in_value = (heads < HEADS) & (dims < D), (heads < HEADS) & (dims < DV)
 
@@ -64,6 +69,8 @@ def _write_cache(
     target = tl.load(slots + token * slots_step).to(tl.int64)
     keys = tl.load(k + (token * k_token + heads * k_head) * UNIT + dims * k_dim, mask=in_key)
     values = tl.load(v + (token * v_token + heads * v_head) * UNIT + dims * v_dim, mask=in_value)
+    keys = encoded(keys, k_scale, k_scale_step, own, own < HEADS, k_cache.dtype.element_ty)
+    values = encoded(values, v_scale, v_scale_step, own, own < HEADS, v_cache.dtype.element_ty)
 
     in_pool = (target >= 0) & (target < pool_slots)
     page, slot = target // PAGE, target % PAGE

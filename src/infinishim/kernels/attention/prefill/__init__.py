@@ -6,26 +6,60 @@ offsets fall, the rows of `out` that they cover twice or not at all are unspecif
 call's tensors is read or written.
 """
 
+from collections.abc import Iterator
+
+import triton
+
 from infinishim.core.platform import Platform
+from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
-from infinishim.kernels.attention.prefill import portable
+from infinishim.kernels.attention.common import has_steady_slots
+from infinishim.kernels.attention.prefill import portable, trial
+from infinishim.kernels.attention.prefill.tiles import tile_keys
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import TRITON_VERSION
 
-__all__ = ["prepare"]
-
-_TESTED_GLUON = (3, 6)
-"""The Triton release that the Hopper kernel has run on. Its language, Gluon, changes between releases."""
+__all__ = ["notes", "prepare", "suits_hopper"]
 
 
-def prepare(op: AttentionProblem, platform: Platform, skip_short: int = 0) -> Runner:
-    """One launch that answers `op`, but leaves sequences of at most `skip_short` queries unwritten.
-
-    Keys in `op.k_new` must be in the cache, and rotary applied to the queries, before it runs.
-    """
-    if (platform.vendor, platform.capability) == ("nvidia", (9, 0)) and TRITON_VERSION == _TESTED_GLUON:
+def prepare(op: AttentionProblem, platform: Platform) -> Runner:
+    """Keys in `op.k_new` must be in the cache, and rotary applied to the queries, before this runs."""
+    if suits_hopper(op, platform) and not trial.fault(op, platform):
         from infinishim.kernels.attention.prefill import hopper
 
-        if hopper.accepts(op):
-            return hopper.prepare(op, platform, skip_short)
-    return portable.prepare(op, platform, skip_short)
+        return hopper.prepare(op, platform)
+    return portable.prepare(op, platform)
+
+
+def suits_hopper(op: AttentionProblem, platform: Platform) -> bool:
+    return _is_hopper(platform) and not any(_obstacles(op))
+
+
+def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
+    """Why a Hopper GPU runs the portable kernel for `op`, if it does."""
+    if _is_hopper(platform):
+        for obstacle in list(_obstacles(op)) or filter(None, [trial.fault(op, platform)]):
+            yield Reason("slower-kernel", f"runs the portable prefill kernel: {obstacle}")
+
+
+def _is_hopper(platform: Platform) -> bool:
+    """Never under Triton's interpreter, which has no Gluon."""
+    return (platform.vendor, platform.capability) == ("nvidia", (9, 0)) and isinstance(tile_keys, triton.JITFunction)
+
+
+def _obstacles(op: AttentionProblem) -> Iterator[str]:
+    if op.k.itemsize != 2:
+        yield f"the cache is {op.k.dtype}; the Hopper kernel needs float16 or bfloat16"
+    if not all(0 < size <= 256 and size % 8 == 0 for size in (op.head_dim, op.value_dim)):
+        yield f"head sizes are {op.head_dim} and {op.value_dim}; the Hopper kernel needs multiples of 8 up to 256"
+    for spec in (op.q, op.k, op.v, op.out):
+        if not (spec.is_aligned and spec.last_is_dense):
+            yield f"{spec.name} has strides {spec.strides}; the Hopper kernel needs dense rows on 16-byte boundaries"
+    if not has_steady_slots(op):
+        yield "slots lie further apart than pages; the Hopper kernel needs each page's slots together"
+    if (op.page_size or 0) % 8:
+        yield f"block size is {op.page_size}; the Hopper kernel needs a multiple of 8"
+    if not op.scale > 0:
+        yield f"scale is {op.scale}; the Hopper kernel needs a positive one"
+    # Offsets into these have 32 bits. They count 16 bytes each, and for lse 4.
+    if max(op.q.extent, op.out.extent) >= 2**35 or (op.lse and op.lse.extent >= 2**33):
+        yield "q or out spans 32 GiB or more; the Hopper kernel needs less"

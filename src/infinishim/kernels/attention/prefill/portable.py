@@ -1,33 +1,34 @@
 """The prefill kernel for any device that runs Triton 3.1, and for every form of `AttentionProblem`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from infinishim.core.platform import Platform
 from infinishim.kernels.attention.common import (
+    LOG2_E,
     LOWEST,
     cache_row,
     key_range,
     modify,
     page_of,
     product,
+    sinks_of,
+    slot_arguments,
     softmax_end,
     softmax_step,
     visible,
 )
-from infinishim.kernels.attention.prefill.tiles import (
-    SEARCH_WIDTH,
-    UNSPECIALIZED,
-    find_sequence,
-    find_tile,
-    tile_arguments,
-    tile_keys,
-)
+from infinishim.kernels.attention.pieces import row_at
+from infinishim.kernels.attention.prefill.launches import Shape, planned
+from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH, UNITS, look_up, parts_of
+from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED, find_sequence, find_tile, tile_keys
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import Launch, first_fitting, padded
+from infinishim.kernels.coding import decoded
+from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
+from infinishim.kernels.launch import Launch, Steps, first_fitting, padded
 from infinishim.kernels.profiles import profile_of
 
 _LEAST = 16
@@ -44,11 +45,18 @@ class Tiling(NamedTuple):
     threads: int
     stages: int
     columns: int = _WIDEST
+    registers: int = 0
+    """A limit per thread, if not 0."""
+
+    @property
+    def residents(self) -> int:
+        """About how many programs share a multiprocessor."""
+        return max(1, 65536 // (self.registers or 256) // self.threads)
 
 
-def prepare(op: AttentionProblem, platform: Platform, skip_short: int = 0) -> Launch:
-    """The launch with the fastest tiling that fits the device."""
-    return first_fitting(tilings(op, platform), lambda tiling: build(op, platform, skip_short, tiling))
+def prepare(op: AttentionProblem, platform: Platform) -> Steps:
+    """The launches with the fastest tiling that fits the device."""
+    return first_fitting(tilings(op, platform), lambda tiling: build(op, platform, tiling))
 
 
 def tilings(op: AttentionProblem, platform: Platform) -> Iterator[Tiling]:
@@ -65,6 +73,11 @@ def tilings(op: AttentionProblem, platform: Platform) -> Iterator[Tiling]:
         wanted = [Tiling(128, 64, 256, 3), Tiling(128, 64, 256, 2), Tiling(64, 32, 128, 2)]
     else:
         wanted = [Tiling(32, 32, 128, 2)]
+    if (platform.vendor, platform.capability) == ("nvidia", (9, 0)) and op.k.itemsize == 2 and _is_plain(op):
+        # Hopper multiplies from shared memory, which leaves the registers for twice the warps.
+        wanted[:0] = {64: [Tiling(64, 64, 128, 3, registers=128)], 128: [Tiling(128, 64, 256, 2, registers=128)]}.get(
+            width, []
+        )
     for tiling in (*wanted, Tiling(16, 32, 128, 1), Tiling(16, 16, 128, 1, 256)):
         # The compiler has the last word. This estimate errs low, and only saves compiling hopeless tilings.
         d, dv = min(op.head_dim, tiling.columns), min(op.value_dim, tiling.columns)
@@ -74,29 +87,32 @@ def tilings(op: AttentionProblem, platform: Platform) -> Iterator[Tiling]:
     yield Tiling(16, 16, 128, 1, 64)
 
 
-def build(op: AttentionProblem, platform: Platform, skip_short: int, tiling: Tiling) -> Launch:
-    """The launch with one tiling."""
+def _is_plain(op: AttentionProblem) -> bool:
+    """Whether scores are the products times a positive number."""
+    return op.scale > 0 and not (op.softcap or op.alibi)
+
+
+def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
+    """The launches with one tiling."""
     profile = profile_of(platform)
-    arguments = tile_arguments(op, tiling.rows, skip_short)
     # A key is cut into a power of two and a rest, so that 192 costs 128 + 64 and not 256.
     block_d = min(padded(op.head_dim, _LEAST), tiling.columns)
     if block_d > _LEAST and op.head_dim <= block_d * 3 // 4:
         block_d //= 2
     block_dv = min(padded(op.value_dim, _LEAST), tiling.columns)
-    return Launch(
-        _prefill,
-        (arguments["work_count"], triton.cdiv(op.value_dim, block_dv)),
-        op.q.device,
-        options={
-            "num_warps": profile.warps(tiling.threads),
-            "num_stages": min(tiling.stages, profile.max_stages),
-        },
-        **arguments,
-        BLOCK_N=tiling.keys,
-        BLOCK_D=block_d,
-        BLOCK_REST=min(padded(op.head_dim - block_d, _LEAST), block_d),
-        BLOCK_DV=block_dv,
-    )
+    options = {"num_warps": profile.warps(tiling.threads), "num_stages": min(tiling.stages, profile.max_stages)}
+    if tiling.registers:
+        options["maxnreg"] = tiling.registers
+
+    def attend(arguments: dict[str, Any], units: int) -> Launch:
+        return Launch(
+            _prefill, (units, triton.cdiv(op.value_dim, block_dv)), op.q.device,
+            options=options | early_launch_options(platform), **slot_arguments(op, arguments),
+            PLAIN=_is_plain(op), BLOCK_N=tiling.keys, BLOCK_D=block_d,
+            BLOCK_REST=min(padded(op.head_dim - block_d, _LEAST), block_d), BLOCK_DV=block_dv,
+        )  # fmt: skip
+
+    return planned(op, platform, Shape(tiling.rows, (platform.multiprocessors or 2) * tiling.residents), attend)
 
 
 @triton.jit
@@ -144,22 +160,32 @@ def _prefill(
     batch_idx: tl.tensor, batch_idx_step: tl.tensor,
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, softcap: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor,
-    alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, work_count: tl.tensor,
-    skip_short: tl.tensor,
+    alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, slots: tl.tensor,
+    has_plan: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
+    k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
+    K_SLOT: tl.constexpr, V_SLOT: tl.constexpr, PLAIN: tl.constexpr, EARLY: tl.constexpr,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, PACKED: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, UPCAST: tl.constexpr,
     CACHED_KEYS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_REST: tl.constexpr, BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program answers one tile of rows, for `BLOCK_DV` columns of the values."""
-    seq, start, count, slots, rank = find_sequence(
-        work_count - 1 - tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len,
-        GROUP, KV_HEADS, BLOCK_M,
-    )  # fmt: skip
-    origin, first, end = key_range(
-        seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
-    )
-    busy, kv_head, row = find_tile(rank, slots, count, end, skip_short, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
+    """One program answers one unit of work, for `BLOCK_DV` columns of the values."""
+    await_earlier_kernels(EARLY)
+    release_later_kernels(EARLY)
+    header, first_units, _first_tokens, records, piece_rows = parts_of(scratch, batch)
+    unit, lanes = tl.program_id(0), tl.arange(0, SEARCH_WIDTH)
+    if has_plan != 0:
+        rank, seq, pieces, stored, start, count, origin, first, end = look_up(first_units, records, batch, unit, lanes)
+        rank = tl.where(unit < tl.load(header + UNITS), rank, -1)
+    else:
+        seq, start, count, rank = find_sequence(
+            slots - 1 - unit, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M
+        )
+        origin, first, end = key_range(
+            seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
+        )
+        pieces, stored = unit * 0 + 1, unit * 0
+    busy, kv_head, row, piece = find_tile(rank, count, end, pieces, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
     if not busy:
         return
 
@@ -175,6 +201,12 @@ def _prefill(
     if alibi is not None:
         slopes = tl.load(alibi + seq * alibi_seq + head * alibi_step)[:, None]
 
+    if k_scale is not None:
+        scale *= tl.load(k_scale + kv_head * k_scale_step)
+    factor = scale * LOG2_E if PLAIN else 1.0
+
+    if k_slot is None:
+        k_slot, v_slot = K_SLOT, V_SLOT
     k += (origin.to(tl.int64) * k_slot + kv_head.to(tl.int64) * k_head) * KV_UNIT
     v += (origin.to(tl.int64) * v_slot + kv_head.to(tl.int64) * v_head) * KV_UNIT
     if table is None:
@@ -184,12 +216,15 @@ def _prefill(
     column = tl.program_id(1) * BLOCK_DV
 
     # Blocks that every row sees whole need no mask. The others, before and behind them, go second.
-    some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
+    some_from, some_to, all_from, all_to = tile_keys(
+        row, count, first, end, window_left, window_right, piece, pieces, GROUP, BLOCK_M, BLOCK_N
+    )
     edge_from = some_from // BLOCK_N
     edge_to = tl.cdiv(some_to, BLOCK_N)
     whole_from = tl.minimum(tl.cdiv(all_from, BLOCK_N), edge_to)
     whole = tl.maximum(all_to // BLOCK_N - whole_from, 0)
 
+    within = tl.arange(0, BLOCK_N)
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     top = tl.full([BLOCK_M], LOWEST, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
@@ -199,13 +234,11 @@ def _prefill(
     for EDGE in tl.static_range(2):
         for step in range(edge_from if EDGE else whole_from, edge_to - whole if EDGE else whole_from + whole):
             block = tl.where(step < whole_from, step, step + whole) if EDGE else step
-            keys = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            keys = block * BLOCK_N + within
             held = (keys >= some_from) & (keys < some_to)
             wanted = held if EDGE else None
             if table is None:
-                slot = keys.to(tl.int64)
-                k_rows = k + (page * k_page + slot * k_slot) * KV_UNIT
-                v_rows = v + (page * v_page + slot * v_slot) * KV_UNIT
+                found, base, slot = page, block * BLOCK_N, within
             else:
                 if EDGE:
                     found = _pages(table, table_step, block, some_to, pages, PAGE, BLOCK_N)
@@ -213,34 +246,45 @@ def _prefill(
                     found = upcoming
                     upcoming = _pages(table, table_step, block + 1, some_to, pages, PAGE, BLOCK_N)
                 if PAGE % BLOCK_N == 0:
-                    slot = (block * BLOCK_N % PAGE).to(tl.int64) + tl.arange(0, BLOCK_N).to(tl.int64)
+                    base, slot = block * BLOCK_N % PAGE, within
                 elif BLOCK_N % PAGE == 0:
-                    slot = (tl.arange(0, BLOCK_N) % PAGE).to(tl.int64)
+                    base, slot = 0, within % PAGE
                 else:
-                    slot = (keys % PAGE).to(tl.int64)
-                k_rows = k + (found * k_page + slot * k_slot) * KV_UNIT
-                v_rows = v + (found * v_page + slot * v_slot) * KV_UNIT
+                    base, slot = 0, keys % PAGE
+            base, slot = tl.cast(base, tl.int64), slot.to(tl.int64)
+            k_rows = k + (found * k_page + base * k_slot) * KV_UNIT + slot * k_slot * KV_UNIT
+            v_rows = v + (found * v_page + base * v_slot) * KV_UNIT + slot * v_slot * KV_UNIT
 
-            scores = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            scores = product(queries, tl.trans(_load(k_rows, wanted, k_dim, 0, BLOCK_D, D)), scores, UPCAST)
+            k_tile = decoded(_load(k_rows, wanted, k_dim, 0, BLOCK_D, D), queries.dtype)
+            scores = product(queries, tl.trans(k_tile), tl.zeros([BLOCK_M, BLOCK_N], tl.float32), UPCAST)
             if D > BLOCK_D:
                 for rest in range(BLOCK_D, D, BLOCK_REST):
                     left = _load(q_rows, real, q_dim, rest, BLOCK_REST, D)
-                    scores = product(left, tl.trans(_load(k_rows, wanted, k_dim, rest, BLOCK_REST, D)), scores, UPCAST)
+                    right = decoded(_load(k_rows, wanted, k_dim, rest, BLOCK_REST, D), queries.dtype)
+                    scores = product(left, tl.trans(right), scores, UPCAST)
             ahead = keys[None, :] - position[:, None]
-            scores = modify(scores, ahead, scale, softcap, slopes)
+            if not PLAIN:
+                scores = modify(scores, ahead, scale, softcap, slopes)
             if EDGE:
                 scores = tl.where(visible(held[None, :], ahead, window_left, window_right), scores, -float("inf"))
-            values = _load(v_rows, wanted, v_dim, column, BLOCK_DV, DV)
-            acc, top, total = softmax_step(scores, values, acc, top, total, UPCAST)
+            values = decoded(_load(v_rows, wanted, v_dim, column, BLOCK_DV, DV), queries.dtype)
+            weights, decay, top, total = softmax_step(scores, factor, top, total)
+            acc = product(weights, values, acc * decay, UPCAST)
 
-    acc, log_sum = softmax_end(acc, top, total)
+    sink = None
+    if sinks is not None:
+        sink = sinks_of(sinks, sinks_step, head, real & (piece == 0))
+    if v_scale is not None:
+        acc *= tl.load(v_scale + kv_head * v_scale_step)
+    acc, log_sum = softmax_end(acc, top, total, sink)
     columns = column + tl.arange(0, BLOCK_DV)
-    out_rows = out + (seq * out_seq + token * out_token + head * out_head) * Q_UNIT
-    tl.store(
-        out_rows[:, None] + columns[None, :].to(tl.int64) * out_dim,
-        acc.to(out.dtype.element_ty),
-        mask=real[:, None] & (columns < DV)[None, :],
-    )
-    if lse is not None:
-        tl.store(lse + seq * lse_seq + head * lse_head + token * lse_token, log_sum, mask=real & (column == 0))
+    written = real[:, None] & (columns < DV)[None, :]
+    if pieces > 1:
+        stored_rows = row_at(piece_rows, (token - start + stored + piece * count) * (KV_HEADS * GROUP) + head, DV)
+        tl.store(stored_rows[:, None] + columns[None, :], acc, mask=written)
+        tl.store(stored_rows + DV, log_sum, mask=real & (column == 0))
+    else:
+        out_rows = out + (seq * out_seq + token * out_token + head * out_head) * Q_UNIT
+        tl.store(out_rows[:, None] + columns[None, :].to(tl.int64) * out_dim, acc.to(out.dtype.element_ty), written)
+        if lse is not None:
+            tl.store(lse + seq * lse_seq + head * lse_head + token * lse_token, log_sum, mask=real & (column == 0))

@@ -3,42 +3,18 @@
 The rows of a sequence, for one KV head, are its (token, head of the group) pairs, token first. A tile is
 `BLOCK_M` such rows, so the heads of a group share each key that is loaded, and a one-token sequence is a
 single tile. The host does not know the lengths. It counts slots, at least one per tile, from the shapes
-alone, and the kernel works out which tile, if any, a slot holds.
+alone. A kernel finds the tile of a unit of work in the planner's schedule or, without one, works out which
+tile, if any, a slot holds.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.common import clamp, query_range, read_index
-from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH
 
-UNSPECIALIZED = (*common.UNSPECIALIZED, "work_count", "skip_short")
-
-SEARCH_WIDTH = tl.constexpr(32)
-"""Offsets probed at once in the search for a slot's sequence."""
-
-_CACHED_BYTES = 24 << 20
-"""How much of K and V the tiles in flight may share, so that they find it in the L2 cache."""
-
-
-def tile_arguments(op: AttentionProblem, rows: int, skip_short: int) -> dict[str, Any]:
-    """All that a prefill kernel with tiles of `rows` rows is told about `op`."""
-    if op.cu_q is None:
-        slots = op.batch * triton.cdiv(op.q.shape[1] * op.group, rows)
-    else:
-        slots = (op.query_tokens * op.group + op.batch * (rows - 1)) // rows if op.batch else 0
-    return {
-        **common.query_arguments(op),
-        **common.key_arguments(op),
-        **common.score_arguments(op),
-        "work_count": slots * op.kv_heads,
-        "skip_short": skip_short,
-        "CACHED_KEYS": _CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize),
-        "BLOCK_M": rows,
-    }
+UNSPECIALIZED = (*common.UNSPECIALIZED, "slots", "has_plan")
 
 
 @triton.jit
@@ -52,7 +28,7 @@ def find_sequence(
     work: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
     q_len: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The sequence that owns unit `work`, its first token, its queries, its slots and `work`'s rank in it.
+    """The sequence that owns unit `work`, its first token, its queries and `work`'s rank in it.
 
     A unit is a slot for one KV head. `lanes` counts up to `SEARCH_WIDTH`.
     """
@@ -74,38 +50,41 @@ def find_sequence(
             span = tl.minimum(step, span - passed)
         start, count = query_range(seq, cu_q, cu_q_step, q_len)
         first = _first_slot(start, seq, GROUP, BLOCK_M)
-        slots = _first_slot(start + count, seq + 1, GROUP, BLOCK_M) - first
-    return seq, start, count, slots, work - first * KV_HEADS
+    return seq, start, count, work - first * KV_HEADS
 
 
 @triton.jit
 def find_tile(
-    rank: tl.tensor, slots: tl.tensor, count: tl.tensor, keys: tl.tensor, skip_short: tl.tensor,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, CACHED_KEYS: tl.constexpr, BLOCK_M: tl.constexpr,
+    rank: tl.tensor, count: tl.tensor, keys: tl.tensor, pieces: tl.tensor, GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr, CACHED_KEYS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Whether unit `rank` of a sequence has work, its KV head and its first row.
+    """Whether unit `rank` of a sequence has work, its KV head, its first row and its piece.
 
-    Ranks pass over as many KV heads at a time as fit the L2 cache, and within those from the first tile
-    to the last. Kernels take them in falling order, so that the causal tiles with most keys start first.
+    A stream is one piece of one KV head's keys. Ranks pass over as many streams at a time as fit the L2 cache,
+    and within those from the last tile to the first, so that the causal tiles with most keys start first.
     """
-    inside = (rank >= 0) & (rank < slots * KV_HEADS)
-    rank = tl.where(inside, rank, 0)
-    together = clamp(CACHED_KEYS // tl.maximum(keys, 1), 1, KV_HEADS)
-    first_head = rank // tl.maximum(slots * together, 1) * together
-    rank -= first_head * slots
-    heads = tl.minimum(together, KV_HEADS - first_head)
-    row = rank // heads * BLOCK_M
-    return inside & (row < count * GROUP) & (count > skip_short), first_head + rank % heads, row
+    tiles, streams = (count * GROUP + BLOCK_M - 1) // BLOCK_M, KV_HEADS * pieces
+    busy = (rank >= 0) & (rank < tiles * streams)
+    rank = tl.where(busy, rank, 0)
+    fitting = clamp(CACHED_KEYS // (keys // pieces + 1), 1, streams)
+    together = tl.cdiv(streams, tl.cdiv(streams, fitting))
+    first = rank // tl.maximum(tiles * together, 1) * together
+    rank -= first * tiles
+    width = tl.minimum(together, streams - first)
+    stream = first + rank % width
+    return busy, stream % KV_HEADS, (tiles - 1 - rank // width) * BLOCK_M, stream // KV_HEADS
 
 
 @triton.jit
 def tile_keys(
     row: tl.tensor, count: tl.tensor, first: tl.tensor, end: tl.tensor, window_left: tl.tensor,
-    window_right: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+    window_right: tl.tensor, piece: tl.tensor, pieces: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Of the keys from `first` to `end`: the range that some row of a tile sees, then that which all see.
 
-    The first range may be empty but never runs backwards.
+    Both are cut to one of `pieces`, which share the blocks of keys evenly. The first range may be empty but
+    never runs backwards.
     """
     earliest = end - count + row // GROUP
     latest = end - count + tl.minimum((row + BLOCK_M - 1) // GROUP, count - 1)
@@ -116,4 +95,10 @@ def tile_keys(
     if window_right is not None:
         some_to = clamp(latest + window_right + 1, some_from, end)
         all_to = clamp(earliest + window_right + 1, some_from, end)
+    if pieces > 1:
+        lowest = some_from // BLOCK_N
+        each, spare = (tl.cdiv(some_to, BLOCK_N) - lowest) // pieces, (tl.cdiv(some_to, BLOCK_N) - lowest) % pieces
+        some_from = tl.maximum(some_from, (lowest + piece * each + piece * spare // pieces) * BLOCK_N)
+        some_to = clamp((lowest + (piece + 1) * each + (piece + 1) * spare // pieces) * BLOCK_N, some_from, some_to)
+        all_from, all_to = tl.maximum(all_from, some_from), clamp(all_to, some_from, some_to)
     return some_from, some_to, all_from, all_to

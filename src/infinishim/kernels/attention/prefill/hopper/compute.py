@@ -1,26 +1,17 @@
 """A computing warp group, or team.
 
 Each step starts two products, the queries by one block's keys and the block before's weights by its values,
-and takes the softmax of the first while the second runs. The other team fills the gaps that remain.
+and takes the softmax of the first while the second runs. The other teams fill the gaps that remain.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from infinishim.kernels.attention.common import LOWEST, softmax_end
-from infinishim.kernels.attention.prefill.hopper.shared import (
-    ROWS,
-    UNIT,
-    Plan,
-    Shared,
-    advance,
-    copy_layout,
-    places,
-    read_plan,
-    team_rows,
-)
-from infinishim.kernels.attention.prefill.hopper.softmax import SUMS, per_row, rescale, sight_of, weigh
+from infinishim.kernels.attention.common import LOWEST
+from infinishim.kernels.attention.prefill.hopper.shared import ROWS, Shared, advance, query_set, read_plan, team_rows
+from infinishim.kernels.attention.prefill.hopper.softmax import SUMS, rescale, sight_of, weigh
+from infinishim.kernels.attention.prefill.hopper.store import store
 
 
 @gluon.constexpr_function
@@ -34,95 +25,111 @@ def _operand_layout(columns: int) -> gl.DotOperandLayout:
     return gl.DotOperandLayout(0, _product_layout(columns), k_width=2)
 
 
+@gluon.constexpr_function
+def _turn_code(verb: str, team: int) -> str:
+    """Triton numbers its own barriers from 0, one for each warp group and two more."""
+    return f"bar.{verb} {8 + team}, 256; // $0"
+
+
+@gluon.jit
+def _turn(VERB: gl.constexpr, TEAM: gl.constexpr, TURNS: gl.constexpr) -> None:
+    """Wait for a team's turn at the tensor cores ("sync"), or give it that turn ("arrive")."""
+    if TURNS:
+        gl.inline_asm_elementwise(_turn_code(VERB, TEAM), "=r", [], gl.int32, is_pure=False, pack=1)
+
+
 @gluon.jit
 def _start_scores(shared: Shared, stage: gl.tensor, queries: gl.tensor) -> gl.tensor:
-    KEYS: gl.constexpr = shared.k.shape[1]
+    KEYS: gl.constexpr = shared.ring.shape[1]
     unused = gl.zeros([ROWS, KEYS], gl.float32, _product_layout(KEYS))
-    return warpgroup_mma(queries, shared.k.index(stage).permute([1, 0]), unused, use_acc=False, is_async=True)
+    return warpgroup_mma(queries, shared.ring.index(stage).permute([1, 0]), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _as_operand(shared: Shared, weights: gl.tensor) -> gl.tensor:
-    layout: gl.constexpr = _operand_layout(shared.v.shape[2])
-    return gl.convert_layout(weights.to(shared.v.dtype), layout, assert_trivial=True)
-
-
-@gluon.jit
-def _store(
-    acc: gl.tensor, top: gl.tensor, total: gl.tensor, plan: Plan, buffer: gl.shared_memory_descriptor, out: gl.tuple,
-    lse: gl.tuple, TEAM: gl.constexpr, GROUP: gl.constexpr, DV: gl.constexpr,
-) -> None:  # fmt: skip
-    """Write a finished tile. It passes through `buffer`, so that each thread writes 16 bytes at a time."""
-    layout: gl.constexpr = copy_layout(1, acc.shape[1])
-    acc, log_sum = softmax_end(acc, per_row(top, acc), per_row(gl.sum(total, 1), acc))
-    buffer.store(acc.to(buffer.dtype))
-    offsets, real = places(plan, team_rows(plan, TEAM, gl.SliceLayout(1, layout)), out[1:], GROUP)
-    columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = gl.multiple_of(out[0] + offsets.to(gl.int64)[:, None] * UNIT + columns, [16, 16])
-    gl.store(pointers, buffer.load(layout), mask=real[:, None] & (columns < DV))
-    if lse[0] is not None:
-        offsets, real = places(plan, team_rows(plan, TEAM, gl.SliceLayout(1, acc.type.layout)), lse[1:], GROUP)
-        gl.store(lse[0] + offsets, log_sum, mask=real)
+    layout: gl.constexpr = _operand_layout(shared.ring.shape[2])
+    return gl.convert_layout(weights.to(shared.ring.dtype), layout, assert_trivial=True)
 
 
 @gluon.jit
 def compute(
     TEAM: gl.constexpr, shared: Shared, out: gl.tuple, lse: gl.tuple, windows: gl.tuple, biases: gl.tuple,
-    scale: gl.tensor, softcap: gl.tensor, GROUP: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr,
+    sinks: gl.tuple, scale: gl.tensor, softcap: gl.tensor, piece_rows: gl.tensor, GROUP: gl.constexpr,
+    HEADS: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr, HELD: gl.constexpr, TURNS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Answer one team's rows of each tile that the loader announces."""
-    KEYS: gl.constexpr = shared.k.shape[1]
-    WIDTH: gl.constexpr = shared.k.shape[2]
+    """Answer one team's rows of each tile that the loader announces. Queries that are `HELD` stay in registers."""
+    KEYS: gl.constexpr = shared.ring.shape[1]
+    WIDTH: gl.constexpr = shared.ring.shape[2]
+    TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
+    NEXT: gl.constexpr = (TEAM + 1) % TEAMS
     SLOPED: gl.constexpr = biases[0] is not None
+    AWAITED: gl.constexpr = not HELD and shared.tile_full.shape[0] == 1
     column: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
-    buffer = shared.q.index(TEAM)
     acc = gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH))
-    pending = gl.zeros([ROWS, KEYS], buffer.dtype, _operand_layout(WIDTH))
+    pending = gl.zeros([ROWS, KEYS], shared.ring.dtype, _operand_layout(WIDTH))
     no_top = gl.full([ROWS], LOWEST, gl.float32, column)
     no_total = gl.zeros([ROWS, SUMS], gl.float32, _product_layout(SUMS))
     top, total = no_top, no_total
+    _turn("arrive", 0, TURNS and NEXT == 0)
 
-    # `stage` holds the values for the `pending` weights.
-    stage, phase, tile, blocks = shared.k.shape[0] - 1, 1, 0, 1
+    # Between steps, `stage` is the next block to use, and it is full.
+    stage, phase, tile, blocks = shared.ring.shape[0] - 1, 1, 0, 1
     while blocks > 0:
         # The step that ends a tile also begins the next. Before the first tile it multiplies stale values, and
         # behind the last stale keys; neither result is used.
-        summing = warpgroup_mma(pending, shared.v.index(stage), acc, use_acc=blocks > 1, is_async=True)
-        mbarrier.wait(shared.tile_full, tile & 1)
+        values = stage
+        keys, phase = advance(shared, values, phase)
+        _turn("sync", TEAM, TURNS)
+        summing = warpgroup_mma(pending, shared.ring.index(values), acc, use_acc=blocks > 1, is_async=True)
+        buffers, parity = query_set(shared, tile)
+        mbarrier.wait(shared.tile_full.index(buffers), parity)
         plan = read_plan(shared, tile)
         blocks, key = plan.blocks, plan.last_block
-        queries = buffer.load(_operand_layout(KEYS))
-        sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
-        spent = stage
-        stage, phase = advance(shared, stage, phase)
-        mbarrier.wait(shared.block_full.index(stage), phase, pred=blocks > 0)
-        scoring = _start_scores(shared, stage, queries)
+        queries = shared.q.index(buffers * TEAMS + TEAM)
+        if HELD:
+            queries = queries.load(_operand_layout(KEYS))
+        mbarrier.wait(shared.block_full.index(keys), phase, pred=blocks > 0)
+        scoring = _start_scores(shared, keys, queries)
+        _turn("arrive", NEXT, TURNS)
         acc = warpgroup_mma_wait(1, [summing])
         if tile > 0:
-            mbarrier.arrive(shared.block_free.index(spent))
-            _store(acc, top, total, read_plan(shared, tile - 1), buffer, out, lse, TEAM, GROUP, DV)
-        mbarrier.arrive(shared.tile_free)
+            mbarrier.arrive(shared.block_free.index(values))
+            store(acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, piece_rows, TEAM, GROUP, HEADS, DV)
+        sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
         tile += 1
         scores = warpgroup_mma_wait(0, [scoring])
+        mbarrier.arrive(shared.block_free.index(keys))
+        if HELD or AWAITED:
+            mbarrier.arrive(shared.tile_free.index(buffers), pred=HELD | (blocks == 1))
+        # Setting these tells the compiler that their registers are free while the results are written.
+        acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
         if blocks > 0:
             weights, top, total, _ = weigh(scores, key, plan, sight, no_top, no_total, scale, softcap, SLOPED, FLOORED)
             pending = _as_operand(shared, weights)
-        coming, coming_phase = advance(shared, stage, phase)
-        mbarrier.wait(shared.block_full.index(coming), coming_phase, pred=blocks > 1)
+        stage, phase = advance(shared, keys, phase)
+        mbarrier.wait(shared.block_full.index(stage), phase, pred=blocks > 0)
 
         for block in range(1, blocks):
-            spent, stage, phase = stage, coming, coming_phase
+            keys = stage
+            values, phase = advance(shared, keys, phase)
             key -= KEYS
-            scoring = _start_scores(shared, stage, queries)
-            summing = warpgroup_mma(pending, shared.v.index(spent), acc, use_acc=block > 1, is_async=True)
-            if block + 1 < blocks:
-                coming, coming_phase = advance(shared, stage, phase)
+            _turn("sync", TEAM, TURNS)
+            scoring = _start_scores(shared, keys, queries)
+            mbarrier.wait(shared.block_full.index(values), phase)
+            summing = warpgroup_mma(pending, shared.ring.index(values), acc, use_acc=block > 1, is_async=True)
+            _turn("arrive", NEXT, TURNS)
+            stage, phase = advance(shared, values, phase)
             scores = warpgroup_mma_wait(1, [scoring])
+            mbarrier.arrive(shared.block_free.index(keys))
+            if AWAITED:
+                mbarrier.arrive(shared.tile_free.index(buffers), pred=block + 1 == blocks)
             weights, top, total, decay = weigh(scores, key, plan, sight, top, total, scale, softcap, SLOPED, FLOORED)
-            # This wait compiles to a loop, which stops the assembler from hoisting the next one above the
-            # softmax. In a tile's last step it is for the current block, and passes at once.
-            mbarrier.wait(shared.block_full.index(coming), coming_phase)
+            # This wait compiles to a loop, which stops the assembler from hoisting the next one above the softmax.
+            mbarrier.wait(shared.block_full.index(stage), phase)
             acc = warpgroup_mma_wait(0, [summing])
-            mbarrier.arrive(shared.block_free.index(spent))
+            mbarrier.arrive(shared.block_free.index(values))
             pending = _as_operand(shared, weights)
             acc = rescale(acc, decay)
+        if not (HELD or AWAITED):
+            mbarrier.arrive(shared.tile_free.index(buffers))
+    _turn("sync", 0, TURNS and TEAM == 0)

@@ -1,154 +1,119 @@
-"""The loading warp group: it picks the tiles and copies their inputs to shared memory.
-
-The copies are `cp.async`, not TMA. They need no descriptor from the host, cost the same for small pages as
-for large ones, and fill unused slots with zeros, so that no NaN in the cache reaches a product.
-"""
+"""The loading warp group: it picks the tiles and brings their inputs to shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from infinishim.kernels.attention.common import cache_row, key_range, page_of
+from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block, run_layout
 from infinishim.kernels.attention.prefill.hopper.shared import (
     ROWS,
-    TEAMS,
-    THREADS,
     UNIT,
     Plan,
     Shared,
-    advance,
     copy_layout,
     places,
+    query_set,
     team_rows,
     write_plan,
 )
-from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, find_sequence, find_tile, tile_keys
-
-RUN = gl.constexpr(8)
-"""Consecutive keys that a thread copies from each block. They must lie in one page."""
-
-
-@gluon.constexpr_function
-def _run_layout(width: int) -> gl.SliceLayout:
-    """One element for each run of `copy_layout(RUN, width)`, held by the threads that copy that run."""
-    across = width // UNIT.value
-    shape = [THREADS.value // across, RUN.value]
-    steps = [1, 2, 4, 8]
-    same_run = [[0, 0] for step in steps if step < across]
-    next_run = [[step, 0] for step in steps if step < shape[0]]
-    next_key = [[0, step] for step in steps if step < shape[1]]
-    return gl.SliceLayout(1, gl.DistributedLinearLayout(next_key, same_run + next_run[:-2], next_run[-2:], [], shape))
+from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH, TAKEN, UNITS, look_up, parts_of
+from infinishim.kernels.attention.prefill.tiles import find_sequence, find_tile, tile_keys
 
 
 @gluon.jit
-def _copy(buffer: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.tensor, SIZE: gl.constexpr) -> None:
-    """Start copying `SIZE` elements behind each pointer. The rest, and rows not `wanted`, become zeros."""
-    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
-    mask = None
-    if wanted is not None:
-        mask = wanted[:, None] & (columns < SIZE)
-    elif buffer.shape[1] > SIZE:
-        mask = columns < SIZE
-    async_copy.async_copy_global_to_shared(buffer, rows[:, None] + columns, mask)
-
-
-@gluon.jit
-def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> None:
-    """Wait until the teams are done with the queries' buffers, and post a plan."""
-    mbarrier.wait(shared.tile_free, ~tile & 1)
+def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> gl.tensor:
+    """Publish a plan once a set of query buffers is free, and return that set."""
+    buffers, parity = query_set(shared, tile)
+    mbarrier.wait(shared.tile_free.index(buffers), parity ^ 1)
     write_plan(shared, tile, fields)
-    mbarrier.arrive(shared.tile_full)
+    mbarrier.arrive(shared.tile_full.index(buffers))
+    return buffers
 
 
 @gluon.jit
-def _load_queries(shared: Shared, plan: Plan, source: gl.tuple, GROUP: gl.constexpr, D: gl.constexpr) -> None:
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(1, shared.q.shape[2]))
-    for team in range(TEAMS):
-        offsets, real = places(plan, team_rows(plan, team, layout), source[1:], GROUP)
-        _copy(shared.q.index(team), source[0] + offsets.to(gl.int64) * UNIT, real, D)
-
-
-@gluon.jit
-def _block_rows(source: gl.tuple, page: gl.tensor, slot: gl.tensor, head: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    """A pointer to each key of a block of K or V, from the page and slot at which each run begins."""
-    base, page_stride, slot_stride, head_stride = source
-    begin = page * page_stride + slot.to(gl.int64) * slot_stride + head.to(gl.int64) * head_stride
-    within = gl.arange(0, RUN, gl.SliceLayout(0, slot.type.layout.parent)).to(gl.int64)
-    offsets = (begin[:, None] + within[None, :] * slot_stride).reshape([slot.shape[0] * RUN])
-    return base + gl.convert_layout(offsets, LAYOUT, assert_trivial=True) * UNIT
-
-
-@gluon.jit
-def _load_block(
-    shared: Shared, stage: gl.tensor, plan: Plan, key: gl.tensor, page: gl.tensor, slot: gl.tensor, k: gl.tuple,
-    v: gl.tuple, D: gl.constexpr, DV: gl.constexpr,
-) -> None:  # fmt: skip
-    """Copy the keys and values from `key` on."""
-    KEYS: gl.constexpr = shared.k.shape[1]
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(RUN, shared.k.shape[2]))
-    k_rows = _block_rows(k, page, slot, plan.kv_head, layout)
-    v_rows = _block_rows(v, page, slot, plan.kv_head, layout)
-    if (key >= plan.some_from) & (key + KEYS <= plan.some_to):
-        _copy(shared.k.index(stage), k_rows, None, D)
-        _copy(shared.v.index(stage), v_rows, None, DV)
+def _locate(
+    plan: Plan, keys: gl.tensor, origin: gl.tensor, paging: gl.tuple, batch_idx: gl.tuple, pages: gl.tensor,
+    PAGE: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """The page and the slot of each of `keys`."""
+    table, table_seq, table_step = paging
+    if table is None:
+        page, slot = cache_row(plan.seq, *batch_idx, pages), origin + keys
     else:
-        keys = key + gl.arange(0, KEYS, layout)
-        held = (keys >= plan.some_from) & (keys < plan.some_to)
-        _copy(shared.k.index(stage), k_rows, held, D)
-        _copy(shared.v.index(stage), v_rows, held, DV)
+        at = keys.to(gl.uint32)
+        page = page_of(table + plan.seq.to(gl.int64) * table_seq, table_step, at, at < plan.some_to, pages, PAGE)
+        slot = at % PAGE
+    return page.to(gl.int32), slot
 
 
 @gluon.jit
 def load(
     shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, offsets: gl.tuple, lengths: gl.tuple, paging: gl.tuple,
-    batch_idx: gl.tuple, pages: gl.tensor, windows: gl.tuple, work_count: gl.tensor, skip_short: gl.tensor,
-    counter: gl.tensor, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr,
-    D: gl.constexpr, DV: gl.constexpr, CACHED_KEYS: gl.constexpr,
+    batch_idx: gl.tuple, pages: gl.tensor, windows: gl.tuple, slots: gl.tensor, has_plan: gl.tensor,
+    scratch: gl.tensor, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr,
+    D: gl.constexpr, DV: gl.constexpr, CACHED_KEYS: gl.constexpr, BULK: gl.constexpr,
 ) -> None:  # fmt: skip
     """Feed the teams one tile after another, until the work runs out."""
-    KEYS: gl.constexpr = shared.k.shape[1]
+    KEYS: gl.constexpr = shared.ring.shape[1]
+    WIDTH: gl.constexpr = shared.ring.shape[2]
+    TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
     BLOCK_M: gl.constexpr = TEAMS * ROWS
-    table, table_seq, table_step = paging
+    GRAIN: gl.constexpr = KEYS if BULK else RUN
     lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
-    runs = gl.arange(0, KEYS // RUN, _run_layout(shared.k.shape[2])) * RUN
+    runs = gl.to_tensor(0) if BULK else gl.arange(0, KEYS // RUN, run_layout(KEYS, WIDTH)) * RUN
+    k_matrix = describe(shared, k) if BULK else None
+    v_matrix = describe(shared, v) if BULK else None
+    batch = offsets[2]
+    header, first_units, _first_tokens, records, _rows = parts_of(scratch, batch)
+    units = gl.load(header + UNITS, mask=has_plan != 0, other=slots)
 
     stage, phase, tile = 0, 0, 0
-    taken = gl.program_id(0)
-    while taken < work_count:
-        work = work_count - 1 - taken
-        seq, start, count, slots, rank = find_sequence(work, lanes, *offsets, GROUP, KV_HEADS, BLOCK_M)
-        origin, first, end = key_range(seq, *lengths, PACKED)
-        busy, kv_head, row = find_tile(rank, slots, count, end, skip_short, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
+    unit = gl.program_id(0)
+    while unit < units:
+        if has_plan != 0:
+            rank, seq, pieces, stored, start, count, origin, first, end = look_up(
+                first_units, records, batch, unit, lanes
+            )
+        else:
+            seq, start, count, rank = find_sequence(slots - 1 - unit, lanes, *offsets, GROUP, KV_HEADS, BLOCK_M)
+            origin, first, end = key_range(seq, *lengths, PACKED)
+            pieces, stored = unit * 0 + 1, unit * 0
+        busy, kv_head, row, piece = find_tile(rank, count, end, pieces, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
         if busy:
-            some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, *windows, GROUP, BLOCK_M)
+            some_from, some_to, all_from, all_to = tile_keys(
+                row, count, first, end, *windows, piece, pieces, GROUP, BLOCK_M, KEYS
+            )
             # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
-            blocks = gl.maximum(gl.cdiv(some_to - (some_from & -RUN), KEYS), 1)
-            key = (some_from & -RUN) + (blocks - 1) * KEYS
-            plan = Plan(blocks, key, some_from, some_to, all_from, all_to, end - count, seq, start, count, kv_head, row)
-            _announce(shared, tile, plan)
-            _load_queries(shared, plan, q, GROUP, D)
-            async_copy.mbarrier_arrive(shared.tile_full, increment_count=False)
+            blocks = gl.maximum(gl.cdiv(some_to - (some_from & -GRAIN), KEYS), 1)
+            key = (some_from & -GRAIN) + (blocks - 1) * KEYS
+            plan = Plan(
+                blocks, key, some_from, some_to, all_from, all_to, end - count, seq, start, count, kv_head, row, piece,
+                gl.where(pieces > 1, stored + piece * count, -1),
+            )  # fmt: skip
+            page, slot = _locate(plan, key + runs, origin, paging, batch_idx, pages, PAGE)
+            buffers = _announce(shared, tile, plan)
+            for team in range(TEAMS):
+                at, real = places(plan, team_rows(plan, team, gl.SliceLayout(1, copy_layout(1, WIDTH))), q[1:], GROUP)
+                copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
+            async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
             tile += 1
 
-            for _ in range(blocks):
-                if table is None:
-                    page, slot = cache_row(seq, *batch_idx, pages), origin + key + runs
-                else:
-                    at = (key + runs).to(gl.uint32)
-                    page = page_of(table + seq.to(gl.int64) * table_seq, table_step, at, at < some_to, pages, PAGE)
-                    slot = at % PAGE
-                mbarrier.wait(shared.block_free.index(stage), phase ^ 1)
-                _load_block(shared, stage, plan, key, page, slot, k, v, D, DV)
-                async_copy.mbarrier_arrive(shared.block_full.index(stage), increment_count=False)
-                stage, phase = advance(shared, stage, phase)
-                key -= KEYS
+            # Values lag a block behind keys. Pages are looked up a block ahead.
+            v_page, v_slot = page * 0, slot * 0  # as mere aliases, Triton would not carry them through the loop
+            for block in range(blocks + 1):
+                next_page, next_slot = _locate(plan, key - KEYS + runs, origin, paging, batch_idx, pages, PAGE)
+                if block < blocks:
+                    stage, phase = load_block(shared, stage, phase, plan, key, page, slot, k, k_matrix, D)
+                if block > 0:
+                    stage, phase = load_block(shared, stage, phase, plan, key + KEYS, v_page, v_slot, v, v_matrix, DV)
+                v_page, v_slot, page, slot, key = page, slot, next_page, next_slot, key - KEYS
 
-        if work_count > gl.num_programs(0):
-            taken = gl.num_programs(0) + gl.atomic_add(counter.to(gl.pointer_type(gl.int32)), 1, sem="relaxed")
+        if units > gl.num_programs(0):
+            unit = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
         else:
-            taken = work_count
+            unit = units
 
-    _announce(shared, tile, ())
-    async_copy.mbarrier_arrive(shared.tile_full, increment_count=False)
+    async_copy.mbarrier_arrive(shared.tile_full.index(_announce(shared, tile, ())), increment_count=False)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -6,10 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-TEAMS = gl.constexpr(2)
-"""Warp groups that compute."""
 ROWS = gl.constexpr(64)
-"""Rows of a tile that each team owns."""
+"""Rows of a tile that each team, a computing warp group, owns."""
 THREADS = gl.constexpr(128)
 """Threads in a warp group."""
 UNIT = gl.constexpr(8)
@@ -34,25 +32,28 @@ class Plan(NamedTuple):
     queries: gl.tensor
     kv_head: gl.tensor
     row: gl.tensor
+    piece: gl.tensor
+    stored: gl.tensor
+    """Where the piece's first token goes among all pieces; -1 if the sequence is not split."""
 
 
 _FIELDS = gl.constexpr(len(Plan._fields))
 _WORDS = gl.constexpr(16)
 """The power of two that holds them."""
+_PLANS = gl.constexpr(4)
+"""Plans that are kept: a tile's results are written after the next has begun, and the loader runs ahead."""
 
 
 class Shared(NamedTuple):
     """The buffers, with barriers that flip each time that one has been filled or has become free."""
 
     plans: gl.shared_memory_descriptor
-    """Two, used in turn, since a tile's results are written after the next tile has begun."""
     q: gl.shared_memory_descriptor
-    """One buffer per team."""
+    """One or two sets, used in turn, of a buffer per team."""
     tile_full: gl.shared_memory_descriptor
     tile_free: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    """A ring of stages, as are the other three."""
-    v: gl.shared_memory_descriptor
+    ring: gl.shared_memory_descriptor
+    """Blocks in the order of their use: K0, K1, V0, K2, V1 and so on."""
     block_full: gl.shared_memory_descriptor
     block_free: gl.shared_memory_descriptor
 
@@ -66,15 +67,17 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
-def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+def allocate(
+    DTYPE: gl.constexpr, TEAMS: gl.constexpr, SETS: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> Shared:  # fmt: skip
     """A buffer is full once each loading thread's copies have landed; a tile also waits for its plan."""
     layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
     return Shared(
-        gl.allocate_shared_memory(gl.int32, [2, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], layout),
-        _barriers(1, THREADS + 1).index(0),
-        _barriers(1, TEAMS).index(0),
-        gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
+        gl.allocate_shared_memory(gl.int32, [_PLANS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(DTYPE, [SETS * TEAMS, ROWS, WIDTH], layout),
+        _barriers(SETS, THREADS + 1),
+        _barriers(SETS, TEAMS),
         gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
         _barriers(STAGES, THREADS),
         _barriers(STAGES, TEAMS),
@@ -84,8 +87,15 @@ def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDT
 @gluon.jit
 def advance(shared: Shared, stage: gl.tensor, phase: gl.tensor) -> tuple:
     """The next stage of the ring, and the parity of the pass over it."""
-    wraps = stage == shared.k.shape[0] - 1
+    wraps = stage == shared.ring.shape[0] - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def query_set(shared: Shared, tile: gl.tensor) -> tuple:
+    """The set of buffers for this program's `tile`-th tile, and the parity of its use."""
+    SETS: gl.constexpr = shared.tile_full.shape[0]
+    return tile & (SETS - 1), (tile >> (SETS - 1)) & 1
 
 
 @gluon.jit
@@ -95,14 +105,14 @@ def write_plan(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> None:
     words = gl.zeros_like(at)
     for field in gl.static_range(len(fields)):
         words = gl.where(at == field, fields[field], words)
-    shared.plans.index(tile & 1).store(words)
+    shared.plans.index(tile % _PLANS).store(words)
 
 
 @gluon.jit
 def read_plan(shared: Shared, tile: gl.tensor) -> Plan:
     # Every thread holds all the words, so picking one out compiles to nothing.
     layout: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [4], [0])
-    words, at = shared.plans.index(tile & 1).load(layout), gl.arange(0, _WORDS, layout)
+    words, at = shared.plans.index(tile % _PLANS).load(layout), gl.arange(0, _WORDS, layout)
     fields: gl.tuple = ()
     for field in gl.static_range(_FIELDS):
         fields += (gl.sum(gl.where(at == field, words, 0), 0),)

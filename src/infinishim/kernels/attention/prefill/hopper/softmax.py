@@ -59,10 +59,15 @@ def weigh(
     # Bits 1 and 2 of a column depend on the thread. Moving them to the other side leaves constants.
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     fixed, shift = columns & ~6, key + (columns & 6)
-    if SLOPED or softcap is not None:
+    if SLOPED:
         ahead = fixed - (sight.position[:, None] - shift)
-        scores = modify(scores, ahead, scale, softcap, sight.slopes[:, None] if SLOPED else None)
+        scores = modify(scores, ahead, scale, softcap, sight.slopes[:, None])
         factor = 1.0
+    elif softcap is not None:
+        scores = gl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [scores * (scale / softcap)], gl.float32, is_pure=True, pack=1
+        )
+        factor = softcap * LOG2_E
     else:
         factor = scale * LOG2_E
     if (key + scores.shape[1] > plan.all_to) | (FLOORED & (key < plan.all_from)):

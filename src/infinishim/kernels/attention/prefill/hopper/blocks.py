@@ -1,0 +1,90 @@
+"""Copy blocks of K and V into the ring.
+
+`cp.async` costs the same for small pages as for large ones, and fills unused slots with zeros, so that no NaN
+in the cache reaches a product. Whole blocks within one page may go by the tensor memory accelerator instead.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from infinishim.kernels.attention.prefill.hopper.shared import THREADS, UNIT, Plan, Shared, advance, copy_layout
+
+RUN = gl.constexpr(8)
+"""Consecutive keys that a thread copies. They must lie in one page."""
+
+# Triton 3.9 renames both.
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_start_bulk_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+@gluon.constexpr_function
+def run_layout(keys: int, width: int) -> gl.SliceLayout:
+    """One element for each run of `copy_layout(RUN, width)`, held by the threads that copy that run."""
+    shape, steps = [keys // RUN.value, RUN.value], [1, 2, 4, 8, 16, 32]
+    same_run = [[0, 0] for step in steps if step < width // UNIT.value]
+    spread = same_run + [[step, 0] for step in steps if step < shape[0]]
+    next_key = [[0, step] for step in steps if step < shape[1]]
+    return gl.SliceLayout(1, gl.DistributedLinearLayout(next_key + spread[7:], spread[:5], spread[5:7], [], shape))
+
+
+@gluon.jit
+def copy(buffer: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.tensor, SIZE: gl.constexpr) -> None:
+    """Start copying `SIZE` elements behind each pointer. The rest, and rows not `wanted`, become zeros."""
+    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    mask = None
+    if wanted is not None:
+        mask = wanted[:, None] & (columns < SIZE)
+    elif buffer.shape[1] > SIZE:
+        mask = columns < SIZE
+    _start_copy(buffer, rows[:, None] + columns, mask)
+
+
+@gluon.jit
+def describe(shared: Shared, source: gl.tuple) -> gl.tensor:
+    """A cache as a matrix whose rows are a slot apart."""
+    LENGTH: gl.constexpr = source[2] * UNIT
+    return tma.make_tensor_descriptor(
+        source[0], [2**31 - 1, LENGTH], [LENGTH, 1], [shared.ring.shape[1], shared.ring.shape[2]], shared.ring.layout
+    )
+
+
+@gluon.jit
+def load_block(
+    shared: Shared, stage: gl.tensor, phase: gl.tensor, plan: Plan, key: gl.tensor, page: gl.tensor, slot: gl.tensor,
+    source: gl.tuple, matrix: gl.tensor, SIZE: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """Fill `stage` with the block from `key` on, and return the next stage and phase.
+
+    `page` and `slot` are those at which each run begins or, with a `matrix`, the block.
+    """
+    KEYS: gl.constexpr = shared.ring.shape[1]
+    WIDTH: gl.constexpr = shared.ring.shape[2]
+    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(RUN, WIDTH))
+    base, page_stride, slot_stride, head_stride = source
+    buffer, full = shared.ring.index(stage), shared.block_full.index(stage)
+    begin = page.to(gl.int64) * page_stride + slot.to(gl.int64) * slot_stride + plan.kv_head.to(gl.int64) * head_stride
+    whole = (key >= plan.some_from) & (key + KEYS <= plan.some_to)
+    mbarrier.wait(shared.block_free.index(stage), phase ^ 1)
+    if matrix is not None:
+        if whole:
+            row, column = begin // slot_stride, begin % slot_stride
+            mbarrier.expect(full, KEYS * WIDTH * 2)
+            _start_bulk_copy(matrix, [row.to(gl.int32), column.to(gl.int32) * UNIT], full, buffer)
+            mbarrier.arrive(full, count=THREADS - 1)
+        else:
+            keys = gl.arange(0, KEYS, layout)
+            held = (key + keys >= plan.some_from) & (key + keys < plan.some_to)
+            copy(buffer, base + (begin + keys.to(gl.int64) * slot_stride) * UNIT, held, SIZE)
+            async_copy.mbarrier_arrive(full, increment_count=False)
+    else:
+        within = gl.arange(0, RUN, gl.SliceLayout(0, slot.type.layout.parent)).to(gl.int64)
+        offsets = (begin[:, None] + within[None, :] * slot_stride).reshape([KEYS])
+        rows = base + gl.convert_layout(offsets, layout, assert_trivial=True) * UNIT
+        if whole:
+            copy(buffer, rows, None, SIZE)
+        else:
+            keys = key + gl.arange(0, KEYS, layout)
+            copy(buffer, rows, (keys >= plan.some_from) & (keys < plan.some_to), SIZE)
+        async_copy.mbarrier_arrive(full, increment_count=False)
+    return advance(shared, stage, phase)

@@ -1,0 +1,45 @@
+"""Write a team's finished rows, straight from its registers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from infinishim.kernels.attention.common import sinks_of, softmax_end
+from infinishim.kernels.attention.pieces import row_at
+from infinishim.kernels.attention.prefill.hopper.shared import ROWS, UNIT, Plan, places, team_rows
+from infinishim.kernels.attention.prefill.hopper.softmax import per_row
+
+
+@gluon.constexpr_function
+def _sector_layout(width: int) -> gl.DistributedLinearLayout:
+    """A product's layout after one exchange between threads: the four of a row then hold 32 consecutive bytes."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, step] for step in (16, 32, 64, 128) if step < width]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, width])
+
+
+@gluon.jit
+def store(
+    acc: gl.tensor, top: gl.tensor, total: gl.tensor, plan: Plan, out: gl.tuple, lse: gl.tuple, sinks: gl.tuple,
+    piece_rows: gl.tensor, TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
+) -> None:  # fmt: skip
+    """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch."""
+    rows = team_rows(plan, TEAM, gl.SliceLayout(1, acc.type.layout))
+    heads, real = plan.kv_head * GROUP + rows % GROUP, rows < plan.queries * GROUP
+    sink = None
+    if sinks[0] is not None:
+        sink = sinks_of(sinks[0], sinks[1], heads, real & (plan.piece == 0))
+    acc, log_sum = softmax_end(acc, per_row(top, acc), per_row(gl.sum(total, 1), acc), sink)
+    if plan.stored >= 0:
+        starts = row_at(piece_rows, (plan.stored + rows // GROUP).to(gl.int64) * HEADS + heads, DV)
+        dims = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
+        gl.store(gl.multiple_of(starts[:, None] + dims, [16, 16]), acc, mask=real[:, None] & (dims < DV))
+        gl.store(starts + DV, log_sum, mask=real)
+    else:
+        layout: gl.constexpr = _sector_layout(acc.shape[1])
+        offsets, wanted = places(plan, team_rows(plan, TEAM, gl.SliceLayout(1, layout)), out[1:], GROUP)
+        columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
+        pointers = gl.multiple_of(out[0] + offsets.to(gl.int64)[:, None] * UNIT + columns, [16, 16])
+        results = gl.convert_layout(acc.to(out[0].dtype.element_ty), layout)
+        gl.store(pointers, results, mask=wanted[:, None] & (columns < DV))
+        if lse[0] is not None:
+            gl.store(lse[0] + places(plan, rows, lse[1:], GROUP)[0], log_sum, mask=real)

@@ -1,0 +1,74 @@
+"""Try the Hopper kernel against the portable one, on a Triton release that it has not been tested with.
+
+Its language, Gluon, changes between releases.
+"""
+
+import itertools
+
+import torch
+import triton
+
+from infinishim.core.platform import Platform
+from infinishim.dispatch.arguments import describe
+from infinishim.dispatch.comparing.verdict import TOLERANCES, relative_error
+from infinishim.kernels.attention.prefill import portable
+from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.launch import TRITON_VERSION, padded
+
+TESTED = ((3, 6),)
+"""Releases on which the kernel's tests have passed on a GPU."""
+
+_QUERIES, _KEYS = (1100, 1, 37), (1100, 9000, 4001)
+"""More tiles than multiprocessors, some whole and some split."""
+
+_faults: dict[tuple[object, ...], str] = {}
+
+
+def fault(op: AttentionProblem, platform: Platform) -> str:
+    """Why the Hopper kernel must not take calls like `op`; empty if it may. Each kind of call is tried once."""
+    if TRITON_VERSION in TESTED:
+        return ""
+    if min(TESTED) > TRITON_VERSION:
+        return f"Triton is {triton.__version__}; the Hopper kernel needs 3.6 or later"
+    if not (op.q.device.startswith("cuda") and torch.cuda.is_available()):  # a question about another machine
+        return ""
+    kind = (op.q.device, op.q.dtype, padded(max(op.head_dim, op.value_dim), 64), (op.page_size or 0) % 128 == 0)
+    if kind not in _faults:
+        if torch.cuda.is_current_stream_capturing():
+            return f"the Hopper kernel must be tried on Triton {triton.__version__} first; warm up before capturing"
+        try:
+            error = _difference(op, platform)
+            problem = "" if error <= TOLERANCES[op.q.dtype] else f"is off by {error:.2g}"
+        except Exception as failure:
+            problem = f"raises {type(failure).__name__}"
+        _faults[kind] = problem and f"on Triton {triton.__version__} the Hopper kernel {problem}; Triton 3.6 works"
+    return _faults[kind]
+
+
+def _difference(like: AttentionProblem, platform: Platform) -> float:
+    from infinishim.kernels.attention.prefill import hopper
+
+    device, dtype, page_size = like.q.device, getattr(torch, like.q.dtype), like.page_size or 256
+    generator, width = torch.Generator(device).manual_seed(0), -(-max(_KEYS) // page_size)
+
+    def randn(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+    pages = len(_KEYS) * width
+    tensors = {
+        "q": randn(sum(_QUERIES), 16, like.head_dim),
+        "k": randn(pages, page_size, 2, like.head_dim),
+        "v": randn(pages, page_size, 2, like.value_dim),
+        "out": randn(sum(_QUERIES), 16, like.value_dim),
+        "table": torch.randperm(pages, generator=generator, device=device).view(-1, width),
+        "kv_lens": torch.tensor(_KEYS, device=device),
+        "cu_q": torch.tensor([0, *itertools.accumulate(_QUERIES)], device=device),
+    }
+    specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
+    op = AttentionProblem(**specs, scale=like.head_dim**-0.5, window_right=0)  # type: ignore[arg-type]
+    results = []
+    for kernel in (hopper, portable):
+        kernel.prepare(op, platform)(tuple(tensors.values()))
+        results.append(tensors["out"].clone())
+        tensors["out"].fill_(torch.nan)
+    return relative_error(*results)

@@ -1,0 +1,72 @@
+"""A prefill whose tiles cannot fill the device splits its keys, within a bounded scratch."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from infinishim.core.platform import H100
+from infinishim.dispatch.detect import platform_of
+from infinishim.kernels.attention import prefill
+from infinishim.kernels.attention.prefill import launches, portable
+from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS
+from support import DEVICE
+from support.paged import Batch
+from support.prefill import attention, packed_fields, paged_fields
+from support.reference import assert_matches
+
+
+def batch_of(q_lens, kv_lens, **options):
+    return Batch(q_lens, kv_lens, **{"heads": 2, "kv_heads": 1, "head_dim": 16, "device": DEVICE, **options})
+
+
+def run(fields):
+    """Makes the call on a scratch full of NaN. Returns how many units it planned, and how many tokens it merged."""
+    op, args = attention(**fields)
+    platform = platform_of(op.q.device)
+    steps = prefill.prepare(op, platform._replace(multiprocessors=platform.multiprocessors or 3))
+    (spec,) = steps.scratch
+    memory = torch.full((spec.numel + 4096,), torch.nan, device=DEVICE)
+    for launch in steps.steps:
+        launch([*args, memory[: spec.numel]])
+    assert memory[spec.numel :].isnan().all()
+    header = memory.view(torch.int32)
+    return int(header[UNITS.value]), int(header[MERGED.value])
+
+
+@pytest.mark.parametrize("form", [paged_fields, packed_fields])
+@pytest.mark.parametrize("left", [-1, 1100])
+def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_not(form, left):
+    batch = batch_of([2, 7, 0, 1], [30, 1500, 9, 0])
+    lse = torch.full((2, 10), torch.nan, device=DEVICE)
+    units, merged = run(form(batch, lse=lse, window_left=left))
+    assert units > 3 and merged == 7
+    expected, expected_lse = batch.expected_with_lse(window=(left, -1))
+    assert_matches(batch.out, expected)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
+
+
+def test_batch_wider_than_the_planners_small_case_is_answered():
+    batch = batch_of([1] * 17 + [3], [5] * 17 + [2000], page_size=256)
+    assert run(paged_fields(batch))[1] == 3
+    assert_matches(batch.out, batch.expected())
+
+
+def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
+    batch = batch_of([4, 0, 0, 0, 0], [1100] * 5, page_size=256)
+    run(paged_fields(batch, cu_q=batch.cu_q.new_tensor([0, 4, 0, 4, 0, 4])))
+    assert batch.out.isfinite().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
+def test_scratch_stays_under_32_mib_whatever_the_lengths(monkeypatch, tokens):
+    for module in (launches, portable):
+        monkeypatch.setattr(module, "Launch", lambda *args, **options: None)
+    fields = paged_fields(batch_of([1], [1], heads=32, kv_heads=8, head_dim=128))
+    for name in ("q", "out"):
+        fields[name] = fields[name].expand(tokens, -1, -1)
+    fields["table"] = fields["table"][:, :1].expand(-1, 2**20)
+    for name in ("k", "v"):
+        fields[name] = fields[name][:1].expand(2**20, -1, -1, -1)
+    (spec,) = portable.prepare(attention(**fields)[0], H100).scratch
+    assert 0 < spec.extent < 2**25
