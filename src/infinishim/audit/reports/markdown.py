@@ -64,7 +64,7 @@ class _Page:
         report, entry = self._report, task.entry
         yield from ("", f"### `{entry.name}`", "")
         if task.sites or task.layers:
-            yield from (f"- {_text(line)}" for line in (way(entry), entry.traps, report.where(entry)) if line)
+            yield from (f"- {line}" for line in (way(entry), entry.traps, report.where(entry)) if line)
         callers, glue = report.callers(task)
         if task.callers:
             folded = f" ({len(glue):,} in tests and bindings)" if glue else ""
