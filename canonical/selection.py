@@ -16,7 +16,7 @@ from infinishim.core.errors import NoProviderError, ProviderRefusedError
 from infinishim.core.operation import Operation
 from infinishim.core.options import unsupported
 from infinishim.core.platform import Platform
-from infinishim.core.policy import Policy
+from infinishim.core.policy import Policy, current
 from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
 from infinishim.dispatch.dispatcher import Choice, report_once
@@ -181,6 +181,8 @@ def no_provider(call: Call, refusals: Refusals, has_legacy: bool, target: str | 
         *refusal_lines(refusals),
         f"Change these inputs, or {'allow legacy fallback' if has_legacy else advice}.",
     ]
+    if has_legacy and current().by_fixture:
+        lines[-1] = "Change these inputs: the test asks for both routes."
     return NoProviderError("\n".join(lines))
 
 

@@ -115,6 +115,7 @@ def test_child():
 def test_target(b=Batch([1], [5], page_size=16, device="cpu")):
     assert os.environ["INFINISHIM_TARGET"] == "infiniops"
     {DECODE}
+def test_both(infinishim_route): wide()
 def test_on_target(b=Batch([1], [5], page_size=256, device="cpu")):
     {DECODE}
 {DECODE}
@@ -123,10 +124,15 @@ def test_on_target(b=Batch([1], [5], page_size=256, device="cpu")):
 
 def test_each_fallback_shows_on_its_own_test_unless_a_comment_excuses_it(project):
     project.write("test_a.py", FALLBACKS)
-    result = run_pytest(project, GATES[0], "--infinishim-target=infiniops", "--junitxml=junit.xml")
-    assert result.returncode == 1 and re.search(r"6 failed, 5 passed.* 1 error", result.stdout), result.stdout
+    result = run_pytest(project, GATES[0], "--infinishim-target=infiniops", "--junitxml=junit.xml", "--tb=short")
+    assert result.returncode == 1 and re.search(r"8 failed, 5 passed.* 1 error", result.stdout), result.stdout
     found = outcomes(project.root / "junit.xml")
     assert found.pop("infinishim")[1].startswith(f"Outside any test:\ntest_a.py:{FALLBACKS.count(chr(10))} ")
+    assert "[block-size]" in found.pop("test_target")[1]
+    assert (
+        found.pop("test_both[canonical]")[1].count("the test asks for both routes")
+        and "allow legacy" not in result.stdout
+    )
     blamed = ("first", "second", "fixture", "expected_to_fail", "method", "child")
     assert set(found) == {f"test_{name}" for name in blamed}
     assert all(tag == "failure" and text.startswith("test_a.py:7 ") for tag, text in found.values())
