@@ -230,6 +230,9 @@ def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
         "class A:\n    def paged_attention(self): self.paged_attention()",
         "'''About relu_infinilm.'''\nkind = 'rope'  # paged_attention",
         "import infinicore, _infinilm\ngetattr(torch, name); load('_infinilm'); hasattr(infinicore, 'paged_attention')",
+        "__all__ = ['relu_infinilm']",
+        "import infinicore\ngetattr(infinicore, config.torch_dtype)",
+        "backend.relu_infinilm(x, y)  # infinishim: ignore",
         "print 'the rope is old'",
     ],
 )
@@ -238,6 +241,14 @@ def test_namesakes_and_prose_get_no_notice(project, source):
     project.write("a.py", source)
     report = project.report()
     assert report["sites"] == report["notices"] == report["unreadable"] == []
+
+
+def test_computed_member_of_a_re_exported_module_gets_a_notice(project):
+    project.write("backend.py", "import infinicore as core\n")
+    project.write("a.py", "from backend import core\n" + "getattr(core, name)(x)\n" * 7)
+    *shown, more = notices(project)
+    assert shown[0] == "a.py:2: a member of core is chosen at run time; not counted" and len(shown) == 5
+    assert more == "a.py has 2 more such, from line 7; not counted"
 
 
 @pytest.mark.parametrize("rest", ["", "import os\nrope = 1\n", CALL], ids=["alone", "namesake", "call"])

@@ -22,6 +22,9 @@ from infinishim.core.reasons import Reason
 from infinishim.routing.catalogue import CATALOGUE, platform_named
 from infinishim.routing.ledger.records import Reading, Record
 
+_SHOWN = 5
+"""Of one file's untraced uses."""
+
 TOO_MANY_LAYOUTS = Reason(
     "too-many-layouts",
     "the site had more layouts than the ledger lists; needs each one listed",
@@ -136,7 +139,10 @@ def _scan_notices(scan: Scan) -> list[str]:
     notices = [f"{relative(path, root)} is {what}; skipped" for path, what in sorted(scan.walk.skipped.items())]
     notices += [f"{relative(path, root)} {why}; not counted" for path, why in sorted(scan.unscanned.items())]
     for path, file in scan.files.items():
-        notices += [f"{relative(path, root)}:{line}: {why}; not counted" for line, why in file.findings.untraced]
+        untraced = file.findings.untraced
+        notices += [f"{relative(path, root)}:{line}: {why}; not counted" for line, why in untraced[:_SHOWN]]
+        if rest := untraced[_SHOWN:]:
+            notices.append(f"{relative(path, root)} has {len(rest)} more such, from line {rest[0].line}; not counted")
     return notices if scan.paths else [*notices, "no Python or C++ file was found"]
 
 

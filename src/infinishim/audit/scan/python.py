@@ -58,14 +58,13 @@ class PythonScan:
         self._find_imports()
         self.findings.sites.sort(key=lambda site: (site.line, site.column, site.entry.name))
         if EXCUSE.search(text):
-            excuse(
-                self.findings.sites,
-                [
-                    Comment(token.start[0], token.start[0], not token.line[: token.start[1]].strip())
-                    for token in comments(text)
-                    if EXCUSE.search(token.string)
-                ],
-            )
+            self._excuse([token for token in comments(text) if EXCUSE.search(token.string)])
+
+    def _excuse(self, tokens: list[tokenize.TokenInfo]) -> None:
+        found = [Comment(each.start[0], each.start[0], not each.line[: each.start[1]].strip()) for each in tokens]
+        excuse(self.findings.sites, found)
+        lines = {each.line + each.stands_alone for each in found}
+        self.findings.untraced = [each for each in self.findings.untraced if each.line not in lines]
 
     def call_of(self, callee: ast.AST) -> ast.Call | None:
         parent = self.names.parents[callee]

@@ -76,6 +76,8 @@ class Doubts:
             text = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
         elif isinstance(parent, ast.Call) and parent.args[1:2] == [node] and last_word(parent.func) in _BY_LITERAL:
             return
+        elif _is_in_all(self._names.parents.get(parent)):
+            return
         if named := NAMED.search(text):
             self._found.add(Mention(node.lineno, f"a string names {_last(named[0])}"))
         elif text in COMMON and isinstance(parent, ast.Call) and last_word(parent.func).endswith(("getter", "caller")):
@@ -92,6 +94,11 @@ def _last(dotted: str) -> str:
     return re.split("[.:]", dotted)[-1]
 
 
+def _is_in_all(statement: ast.AST | None) -> bool:
+    targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
+    return getattr(targets[0], "id", None) == "__all__"
+
+
 def _looked_into(node: ast.AST) -> ast.expr | None:
     """The object whose members an expression takes by a name that is not written out."""
     if type(node) is ast.Attribute:
@@ -100,5 +107,7 @@ def _looked_into(node: ast.AST) -> ast.expr | None:
         return None
     function = last_word(node.func)
     is_computed = function == "getattr" and len(node.args) > 1 and not isinstance(node.args[1], ast.Constant)
+    if is_computed and "dtype" in ast.unparse(node.args[1]):  # as in getattr(infinicore, config.torch_dtype)
+        return None
     is_getter = isinstance(node.func, ast.Call) and last_word(node.func.func) in ("attrgetter", "methodcaller")
     return node.args[0] if is_computed or is_getter or function in ("vars", "getmembers") else None

@@ -1,5 +1,6 @@
 """Scan a project's Python modules and notebooks, parsing only those that may reach a legacy operator."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -27,7 +28,23 @@ _ENTRY_POINTS = _whole(ENTRY_POINTS | {"RoPE"})
 _SUFFIXES = [(word, re.compile(rf"{word}(?<=[a-z]{word})\b")) for word in ("_infinilm", "Infinilm")]
 """As the end of a longer name, which InfiniLM's own `_infinilm` module and `InfinilmModel` are not."""
 _FRAGMENT = re.compile(r"""(?:_infinilm|Infinilm)["']""")
-_LOOKS_INSIDE = re.compile(r"""getattr\((?![\w.]+, *["']\w+["'] *[,)])|vars\(|__dict__|attrgetter|getmembers""")
+_LOOKS_INSIDE = {
+    "getattr(": re.compile(r"""getattr\(\s*(?:\w+\.)*(\w+)\s*,(?!\s*["']\w+["']\s*[,)])"""),
+    "vars(": re.compile(r"vars\(\s*(?:\w+\.)*(\w+)"),
+    "getmembers(": re.compile(r"getmembers\(\s*(?:\w+\.)*(\w+)"),
+    "attrgetter(": re.compile(r"attrgetter\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
+    "methodcaller(": re.compile(r"methodcaller\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
+    ".__dict__": re.compile(r"\b(\w+)\.__dict__"),
+    ".__getattribute__": re.compile(r"\b(\w+)\.__getattribute__"),
+}
+"""Each finds the last word of an object whose members are taken by a computed name."""
+_HOLDERS = ("ops", "infinicore", "functional")
+_LIBRARY = re.compile(r"infini(?:core|shim)?\b")
+_MENTIONS_A_HOLDER = re.compile("|".join(_HOLDERS))
+_RENAMES_A_HOLDER = [
+    re.compile(rf"(?:{'|'.join(_HOLDERS)}) as (\w+)"),
+    re.compile(rf"""\b(\w+) *= *(?:[\w.]+\(["'])?(?:\w+\.)*(?:{"|".join(_HOLDERS)})\b(?![.(])"""),
+]
 
 
 class Found(NamedTuple):
@@ -48,10 +65,7 @@ def _may_reach_ours(text: str) -> bool:
     found = {word for word, whole in _ENTRY_POINTS if word in text and word != "RoPE" and whole.search(text)}
     if found - COMMON.keys() or (found and not found.isdisjoint(words_in(text))):
         return True
-    is_near = "infini" in text or "Infinilm" in text
-    if is_near and _FRAGMENT.search(text):
-        return True
-    return is_near and bool(_LOOKS_INSIDE.search(text)) and not {"infini", "infinicore"}.isdisjoint(words_in(text))
+    return any(word in text for word, _ in _SUFFIXES) and bool(_FRAGMENT.search(text))
 
 
 class PythonFiles:
@@ -65,10 +79,16 @@ class PythonFiles:
         self._modules = Modules(self._paths)
         self._found: dict[str, Found] = {}
         self._exported: set[str] = set()
+        self._looking_into: dict[str, set[str]] = defaultdict(set)
+        self._importers: list[str] = []
 
     def scan(self) -> dict[str, Found]:
         for path in self._paths:
-            self._scan_file(path, set())
+            self._scan_file(path)
+        if self._importers and self._looking_into:
+            lookers = {path for holder in self._holders() for path in self._looking_into.get(holder, ())}
+            for path in sorted(lookers - self._found.keys()):
+                self._scan_file(path, set())
         # A module that gives an operator another name makes every file that uses that name worth reading.
         known, aliases = set(ENTRY_POINTS), defaultdict(set)
         while new := {name for name in self._exported - known if not NAMED.fullmatch(name)}:
@@ -82,6 +102,22 @@ class PythonFiles:
             for path in sorted(users):
                 self._scan_file(path, aliases[path])
         return self._found
+
+    def _holders(self) -> set[str]:
+        """The names that the project may give to a module of operators."""
+        holders = set(_HOLDERS)
+        for path in self._importers:
+            with contextlib.suppress(UnreadableError):
+                lines = [line for line in self._read(path)[1].split("\n") if _MENTIONS_A_HOLDER.search(line)]
+                holders.update(name for each in _RENAMES_A_HOLDER for name in each.findall("\n".join(lines)))
+        return holders
+
+    def _note_lookups(self, path: str, text: str) -> None:
+        if "infini" in text and _LIBRARY.search(text):
+            self._importers.append(path)
+        for cue, owners in _LOOKS_INSIDE.items():
+            for owner in owners.findall(text) if cue in text else ():
+                self._looking_into[owner].add(path)
 
     @functools.cached_property
     def _users(self) -> dict[str, list[str]]:
@@ -110,13 +146,17 @@ class PythonFiles:
             return data, "", None
         return data, "\n".join(line.text for line in book.lines), book
 
-    def _scan_file(self, path: str, aliases: set[str]) -> None:
+    def _scan_file(self, path: str, aliases: set[str] | None = None) -> None:
+        """Without `aliases`, this is the first look at the file, and it is parsed only if its text gives cause."""
         is_sure = True
         try:
             data, text, book = self._read(path)
             is_sure = _names_ours(text)
-            if not (is_sure or aliases or _may_reach_ours(text)):
-                return
+            if aliases is None:
+                self._note_lookups(path, text)
+                if not (is_sure or _may_reach_ours(text)):
+                    return
+                aliases = set()
             if book is None:
                 lines, findings = text.split("\n"), self._findings(path, text, aliases)
             else:
