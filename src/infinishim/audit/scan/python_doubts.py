@@ -11,7 +11,6 @@ from infinishim.audit.scan.spellings import COMMON, DEPRECATED, MODULES, NAMED, 
 _FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
 _TRACED_TO_A_MODULE = ("paged_attention", "relu_infinilm", "rope")
 """One operator of each module that has any."""
-_BY_LITERAL = ("getattr", "hasattr")
 _OTHER_LIBRARIES = ("numpy.", "random.", "torch.")
 
 
@@ -74,9 +73,7 @@ class Doubts:
         if isinstance(parent, ast.Expr):  # prose, but for a doctest's code
             lines = (line.lstrip() for line in text.split("\n"))
             text = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
-        elif isinstance(parent, ast.Call) and parent.args[1:2] == [node] and last_word(parent.func) in _BY_LITERAL:
-            return
-        elif _is_in_all(self._names.parents.get(parent)):
+        elif _is_literal_lookup(parent, node) or _is_in_all(self._names.parents.get(parent)):
             return
         if named := NAMED.search(text):
             self._found.add(Mention(node.lineno, f"a string names {_last(named[0])}"))
@@ -92,6 +89,10 @@ class Doubts:
 
 def _last(dotted: str) -> str:
     return re.split("[.:]", dotted)[-1]
+
+
+def _is_literal_lookup(call: ast.AST, name: ast.AST) -> bool:
+    return isinstance(call, ast.Call) and call.args[1:2] == [name] and last_word(call.func) in ("getattr", "hasattr")
 
 
 def _is_in_all(statement: ast.AST | None) -> bool:
