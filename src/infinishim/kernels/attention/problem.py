@@ -60,6 +60,14 @@ class AttentionProblem:
     sin: TensorSpec | None = always(None)
     interleaved: bool = always(True)
     """Whether rotary pairs are (2i, 2i + 1) rather than (i, i + r / 2)."""
+    max_q: int | None = always(None)
+    """The caller's bound on a packed sequence's queries. A hint: our kernels are right without it."""
+    max_k: int | None = always(None)
+    """The caller's bound on a sequence's keys; a hint too."""
+    num_splits: int = always(0)
+    """A hint; 0 leaves the choice to the implementation."""
+    clamps_lengths: bool = always(False)
+    """Whether the caller's contract defines lengths outside [0, capacity], so that they are no error."""
     sinks: TensorSpec | None = option(None, "attention sinks")
     """float32 (H,): one more score for each query of a head. It has no value, and counts in `lse`."""
     k_scale: TensorSpec | None = option(None, "an 8-bit cache", "dtype")
@@ -69,14 +77,6 @@ class AttentionProblem:
     """Whether a sequence's result must have the same bits whatever else is in the batch."""
     any_head_sizes: bool = always(False)
     """Whether the caller's contract has heads of any size, and values of another size than keys."""
-    max_q: int | None = always(None)
-    """The caller's bound on a packed sequence's queries. A hint: our kernels are right without it."""
-    max_k: int | None = always(None)
-    """The caller's bound on a sequence's keys; a hint too."""
-    num_splits: int = always(0)
-    """A hint; 0 leaves the choice to the implementation."""
-    clamps_lengths: bool = always(False)
-    """Whether the caller's contract defines lengths outside [0, capacity], so that they are no error."""
 
     @property
     def batch(self) -> int:
