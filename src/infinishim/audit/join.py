@@ -188,4 +188,5 @@ def join(
     for site in sites:
         site.platform = platform
     unsure = len(doubts) + len(scan.unscanned) + sum(len(file.findings.untraced) for file in scan.files.values())
+    unsure += len(scan.walk.doubtful)
     return Audit(scan, sites, notices, reading is not None, target, platform, unsure, follow(scan, sites))

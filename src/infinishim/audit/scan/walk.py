@@ -15,6 +15,9 @@ from infinishim.audit.scan.tracked import tracked_under
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
+_LINK = "a link to a folder"
+_PERHAPS_TRACKED = "matched by an ignore rule, and git cannot say whether it is committed"
+
 
 class Patterns(NamedTuple):
     """Patterns in .gitignore's syntax, and the folder that they are relative to."""
@@ -98,6 +101,11 @@ class Walk:
             Patterns.of(folder, [each for each in patterns if folder == self.root or "/" in each.rstrip("/")])
             for folder in folders
         ]
+
+    @property
+    def doubtful(self) -> list[str]:
+        """What was skipped and is not known to be other people's code."""
+        return [path for path, what in self.skipped.items() if what in (_LINK, _PERHAPS_TRACKED)]
 
     def is_excluded(self, path: str, is_folder: bool = False) -> bool:
         return any(patterns.verdict(path, is_folder) for patterns in self._exclude)
@@ -192,7 +200,7 @@ class Walk:
         if (tracked := self._tracked(checkout)) is not None:
             return path in tracked
         if language != "other" and (language or _holds_code(path)):
-            self.skipped[path] = "matched by an ignore rule, and git cannot say whether it is committed"
+            self.skipped[path] = _PERHAPS_TRACKED
         return False
 
     def _follow_links(self) -> None:
@@ -208,7 +216,7 @@ class Walk:
             if real(link) in seen:
                 continue
             if os.path.isdir(link):
-                self.skipped[link] = "a link to a folder"
+                self.skipped[link] = _LINK
             else:
                 self.languages[link] = language_of(link)
                 seen.add(real(link))
