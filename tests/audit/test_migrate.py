@@ -81,7 +81,8 @@ def test_encoding_line_ends_and_permissions_survive(project, encoding, word, new
     ("source", "code"),
     [
         (DECODE, "unseen"),
-        ("ops.kv_caching_infinilm(k, v, past, kc, vc)", "no-replacement"),
+        ("ops.kv_caching_infinilm(k, v, past, kc, vc)", "unseen"),
+        ("ops.random_sample_infinilm(x, r, p, k, t, y)", "changes-results"),
         ("ops.zeros_infinilm(*pair)", "star-arguments"),
         ("ops.zeros_infinilm(x)", "signature"),
         ("ops.zeros_infinilm(x, y, out=z)", "signature"),
@@ -142,14 +143,14 @@ BATCH = "from infinishim.compat import infinicore\nb = Batch([1], [5], page_size
             "optional-out",
         ),
         (
-            "x, t = torch.ones(3, 2, 8), torch.ones(4, 4)\n"
-            "ops.rotary_embedding_infinilm(x, torch.arange(3)[None], t, t, True, x)",
-            "positions",
+            "k, kc = torch.ones(1, 2, 1, 8), torch.ones(1, 2, 8, 4).mT\n"
+            "ops.kv_caching_infinilm(k, k, torch.tensor([1]), kc, kc.clone())",
+            "last-stride",
         ),
         (
-            "x, t = torch.ones(2, 4, 2, 8)[:, :3], torch.ones(6, 4)\n"
-            "ops.rotary_embedding_infinilm(x, torch.arange(6).view(2, 3), t, t, True, x)",
-            "token-stride",
+            "k, kc = torch.ones(1, 2, 1, 8), torch.ones(1, 2, 4, 8)\n"
+            "ops.kv_caching_infinilm(k, k[..., :4], torch.tensor([1]), kc, kc[..., :4].clone())",
+            "value-dim",
         ),
         (
             f"{BATCH}infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=b.out if b else None)",
@@ -204,8 +205,8 @@ def test_a_ledger_does_not_vouch_for_a_call_that_was_edited_in_place(project):
     [
         ("from .layers import move", "copy, rearrange_infinilm as move"),
         ("import pkg.layers as m\nm.move(x, y)", "copy, rearrange_infinilm as move"),
-        ("patch('pkg.layers.move')", "copy, rearrange_infinilm as move"),
-        ("from . import layers\nsetattr(layers, 'move', f)", "copy, rearrange_infinilm as move"),
+        ("patch('pkg.layers.move')", "rearrange_infinilm as move"),
+        ("from . import layers\nsetattr(layers, 'move', f)", "rearrange_infinilm as move"),
         ("from layers import *\nmove(x, y)", "copy, rearrange_infinilm as move"),
         ("import copy\nfrom layers import *\ncopy.copy(x)", "copy as infini_copy"),
         ("import copy, layers\nfrom other import move\nmove(copy.copy(layers))", "copy"),

@@ -58,17 +58,13 @@ def _on_target(records: Sequence[Record], target: str, finite_cache: bool) -> li
     return [judged(record) for record in records]
 
 
-def _site_of(record: Record, sites: Sequence[Site]) -> Site | None:
-    """The innermost call of the record's operator that spans its line."""
-    fitting = [
-        site
-        for site in sites
-        if site.finding and site.entry.qualified == record.call.operator and (
-            site.line <= record.line <= site.finding.last_line
-            or any(record.line in lines for lines in site.finding.also_at)
-        )
-    ]  # fmt: skip
-    return max(fitting, key=lambda site: (site.use != "reference", site.line), default=None)
+def _by_line(sites: Sequence[Site]) -> dict[tuple[str, int], Site]:
+    """For an operator and a line, the innermost call of it that spans the line."""
+    found: dict[tuple[str, int], Site] = {}
+    for site in sorted(sites[::-1], key=lambda site: (site.use != "reference", site.line)):
+        for lines in (range(site.line, site.finding.last_line + 1), *site.finding.also_at) if site.finding else ():
+            found |= {(site.entry.qualified, line): site for line in lines}
+    return found
 
 
 class _Join:
@@ -99,7 +95,8 @@ class _Join:
                 self._add_unscanned(record)
         outdated: dict[str, list[Record]] = defaultdict(list)
         for (path, source), group in versions.items():
-            sites = [_site_of(record, self._in_source.get(path, ())) for record in group]
+            by_line = _by_line(self._in_source.get(path, ()))
+            sites = [by_line.get((record.call.operator, record.line)) for record in group]
             if source not in ("", locator.digest(path)) and not all(sites):
                 outdated[path] += group
                 continue

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from infinishim.audit.codemod import TARGET, Migration, plan
+from infinishim.audit.codemod.installed import lacking
 from infinishim.audit.codemod.outcome import Options
 from infinishim.audit.evidence import explanation
 from infinishim.audit.join import join
@@ -77,7 +78,7 @@ def _list_outcomes(migration: Migration, audit: Audit, options: Options, written
                     out.line(f"      {line}".rstrip())
             elif note:
                 out.details([f"{label} {note}"])
-    operators = sorted({str(outcome.site.entry.successor) for outcome in moved})
+    operators = sorted({site.entry.successor for site, *_ in migration.outcomes if site.entry.successor})
     if options.platform is None:
         places = [f"{name}: {whereabouts(name)}" for name in operators]
         out.section("Where upstream has the replacements (--platform keeps to one)", places)
@@ -85,8 +86,9 @@ def _list_outcomes(migration: Migration, audit: Audit, options: Options, written
         kernels = {name: kernel_on(name, options.platform) for name in operators}
         needs = [f"{name}: {kernel.option}" for name, kernel in kernels.items() if kernel and kernel.option]
         out.section(f"What the build for {options.platform} needs", needs)
+    in_python = {str(site.entry.successor) for site, *_ in moved if site.file and site.file.is_python}
     out.section("Unreadable", [f"{shown(path, audit.root)}: {why}" for path, why in audit.unreadable])
-    out.section("Notices", [*audit.notices, *migration.notices])
+    out.section("Notices", [*audit.notices, *migration.notices, *lacking(sorted(in_python))])
     out.heading(
         f"{verb} {count(len(moved), 'site')} in {count(len(migration.changes), 'file')}; {len(left):,} left alone."
         + (" Pass --write to apply." if moved and not written else "")

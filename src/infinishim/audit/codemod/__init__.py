@@ -10,8 +10,8 @@ from pathlib import Path
 from infinishim.audit.codemod import module
 from infinishim.audit.codemod.change import Change, NewFile
 from infinishim.audit.codemod.cpp import CppRewriter
-from infinishim.audit.codemod.exports import Exports
 from infinishim.audit.codemod.outcome import Edit, Options, Outcome
+from infinishim.audit.codemod.tree import Tree
 from infinishim.audit.model import Audit, Site, shown
 from infinishim.audit.scan import File
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes
@@ -41,8 +41,8 @@ def plan(audit: Audit, options: Options) -> Migration:
             migration.outcomes.append(Outcome(site, (reason,)))
         else:
             candidates[site.path].append(site)
-    python = partial(module.rewrite, exports=Exports(audit.scan.paths))
     cpp = CppRewriter(audit)
+    python = partial(module.rewrite, tree=Tree(audit.scan), root=audit.root)
     roots = [os.path.realpath(path) for path in audit.scan.walk.paths]
     written_as: dict[str, str] = {}
     for path, sites in candidates.items():

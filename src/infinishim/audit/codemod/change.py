@@ -108,7 +108,7 @@ class Change:
         groups: list[tuple[int, int, list[_Splice]]] = []
         for splice in self._splices:
             first, last = (min(bisect.bisect(starts, offset), len(old)) - 1 for offset in splice[:2])
-            splices = []
+            splices: list[_Splice] = []
             if groups and first <= groups[-1][1]:
                 first, _, splices = groups.pop()
             splices.append(splice)

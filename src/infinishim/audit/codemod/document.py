@@ -1,6 +1,7 @@
 """A module's text with its own line ends, and edits to it. What no edit covers stays byte for byte."""
 
 import ast
+import bisect
 import itertools
 import re
 from functools import cache, cached_property
@@ -8,12 +9,20 @@ from functools import cache, cached_property
 from infinishim.audit.codemod.outcome import Edit
 from infinishim.audit.scan.python import PythonScan, comments
 from infinishim.audit.scan.python_names import end, start
+from infinishim.audit.scan.python_text import without_tables
 from infinishim.audit.scan.source import unix_lines
+
+_NAME_IN_QUOTES = re.compile(r"""["'][^\W\d]""")
 
 
 def lines_of(text: str) -> list[str]:
     """Split as Python does, and not also at form feeds as `str.splitlines` does."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
+
+
+def without_numbers(text: str) -> str:
+    """To be parsed: with "\\n" for line ends, and without its large tables of numbers. Nothing else moves."""
+    return without_tables(unix_lines(text), _NAME_IN_QUOTES)
 
 
 def _identifiers(tree: ast.AST) -> set[str]:
@@ -25,19 +34,21 @@ def _identifiers(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.Global | ast.Nonlocal):
             names.update(node.names)
         elif not isinstance(node, ast.keyword):
-            names.update(getattr(node, key, "") for key in ("id", "arg", "name"))
+            names.update(getattr(node, key, "") for key in ("id", "arg", "name", "rest"))
     return names
 
 
-def unused_name(wanted: str, taken: set[str]) -> str:
+def unused_name(wanted: str, *taken: set[str]) -> str:
     candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-    return next(name for name in candidates if name not in taken)
+    return next(name for name in candidates if not any(name in names for names in taken))
 
 
 class Document:
     def __init__(self, text: str) -> None:
         self.text = text
-        self.scan = PythonScan(unix_lines(text))
+        code = without_numbers(text)
+        self.scan = PythonScan(code)
+        self._parsed = code.split("\n")
         self.identifiers = cache(_identifiers)
         self._lines = lines_of(text)
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]
@@ -51,7 +62,8 @@ class Document:
         return self._offset(*end(node))
 
     def _offset(self, line: int, bytes_in: int) -> int:
-        return self._starts[line - 1] + len(self._lines[line - 1].encode()[:bytes_in].decode())
+        text = self._parsed[line - 1]
+        return self._starts[line - 1] + (bytes_in if text.isascii() else len(text.encode()[:bytes_in].decode()))
 
     def after_line(self, line: int) -> int:
         return self._starts[line]
@@ -74,8 +86,13 @@ class Document:
 
     def newline(self, node: ast.AST) -> str:
         """The line end in use at `node`."""
-        lines = self._lines[start(node)[0] - 1 :: -1]
+        lines = reversed(self._lines[max(start(node)[0] - 2, 0) : start(node)[0]])
         return next((line[len(line.rstrip("\r\n")) :] for line in lines if line[-1] in "\r\n"), "\n")
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The names that are declared global or nonlocal, and that any call may therefore rebind."""
+        return {name for scope in self.scan.names.scopes for name in scope.owners}
 
     @cached_property
     def step(self) -> str:
@@ -83,7 +100,14 @@ class Document:
         bodies = (getattr(node, "body", None) for node in self.scan.tree.body)
         return next(filter(None, (self.indent(body[0]) for body in bodies if body)), "    ")
 
+    def comments_in(self, first: int, last: int) -> list[Edit]:
+        return self._comments[bisect.bisect(self._comments, (first,)) : bisect.bisect(self._comments, (last,))]
+
+    def stands_alone(self, comment: Edit) -> bool:
+        line = bisect.bisect(self._starts, comment.start) - 1
+        return not self.text[self._starts[line] : comment.start].strip()
+
     @cached_property
-    def comments(self) -> list[Edit]:
+    def _comments(self) -> list[Edit]:
         found = ((self._starts[t.start[0] - 1] + t.start[1], t.string) for t in comments(unix_lines(self.text)))
         return [Edit(offset, offset + len(text), text) for offset, text in found]

@@ -2,30 +2,32 @@
 
 import ast
 import re
+import warnings
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 
 from infinishim.audit.codemod.change import edited
-from infinishim.audit.codemod.document import Document
-from infinishim.audit.codemod.exports import Exports
+from infinishim.audit.codemod.document import Document, without_numbers
+from infinishim.audit.codemod.doubts import Doubts
 from infinishim.audit.codemod.fixer import FIXERS, UNKNOWN, Arg, Canonical, Declined, Fixer, decline
+from infinishim.audit.codemod.handlers import ancestry
 from infinishim.audit.codemod.imports import Imports
 from infinishim.audit.codemod.operators import RENAMED
 from infinishim.audit.codemod.outcome import Edit, Options, Outcome
 from infinishim.audit.codemod.render import Renderer
+from infinishim.audit.codemod.tree import Tree
 from infinishim.audit.evidence import reasons_of
 from infinishim.audit.join import TOO_MANY_LAYOUTS
 from infinishim.audit.model import Site
 from infinishim.audit.scan import File
 from infinishim.audit.scan.findings import Finding
-from infinishim.audit.scan.python import parse
-from infinishim.audit.scan.python_names import Names, last_word
-from infinishim.audit.scan.source import UnreadableError, unix_lines
-from infinishim.audit.scan.spellings import MODULES
+from infinishim.audit.scan.python_names import Names, imported, last_word
+from infinishim.audit.scan.source import UnreadableError
+from infinishim.audit.scan.spellings import SHIM
 from infinishim.core.reasons import Reason
+from infinishim.routing.catalogue import CORE, Entry
 
-_MAKES_CORE_TENSORS = re.compile(r"\binfinicore\.(Tensor|from_\w+|strided_\w+|empty\w*|zeros|ones)$")
-_PROBES = ("hasattr", "getattr", "setattr", "delattr", "object")  # the last as in mock.patch.object
 _USES = {
     "class": Reason("class", "it uses the operator's class; needs the function", "call the function instead"),
     "reference": Reason("reference", "the operator is named here and called elsewhere", "call it by its own name"),
@@ -33,20 +35,28 @@ _USES = {
 
 
 def rewrite(
-    file: File, text: str, sites: list[Site], options: Options, exports: Exports
+    file: File, text: str, sites: list[Site], options: Options, tree: Tree, root: str
 ) -> tuple[list[Edit], list[Outcome]]:
-    module, outcomes = Module(file.path, text, exports), []
+    module, outcomes = Module(file.path, text, tree, root, options), []
     for site in sites:
         try:
             outcomes.append(module.rewrite(site))
         except Declined as declined:
-            outcomes.append(Outcome(site, declined.reasons))
+            outcomes.append(Outcome(site, declined.reasons, site.entry.recipe.steps if site.entry.recipe else ""))
     edits = module.edits()
-    try:
-        parse(unix_lines(edited(text, edits)))
-    except UnreadableError as error:
-        raise UnreadableError(f"the rewritten file would not parse ({error})") from None
+    if edits and (problem := _compile_error(edited(text, edits))) and not _compile_error(text):
+        raise UnreadableError(f"the rewritten file would not compile ({problem})")
     return edits, outcomes
+
+
+def _compile_error(text: str) -> str:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(without_numbers(text), "", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        return f"line {error.lineno}: {error.msg}"
+    return ""
 
 
 def _check_evidence(site: Site, fixer: Fixer) -> None:
@@ -71,10 +81,12 @@ def _check_evidence(site: Site, fixer: Fixer) -> None:
 
 
 class Module:
-    def __init__(self, path: str, text: str, exports: Exports) -> None:
+    def __init__(self, path: str, text: str, tree: Tree, root: str, options: Options) -> None:
+        self._path, self._tree, self._options = path, tree, options
         self._document = Document(text)
         self._scan = self._document.scan
-        self._imports = Imports(self._document, path, exports)
+        self._imports = Imports(self._document, path, tree)
+        self._doubts = Doubts(self._scan.names, path, tree, root)
         self._findings = {(each.line, each.column, each.entry): each for each in self._scan.findings.sites}
         self._edits: list[Edit] = []
 
@@ -83,95 +95,93 @@ class Module:
 
     def rewrite(self, site: Site) -> Outcome:
         """Raises `Declined`, and then changes nothing."""
-        assert site.finding is not None
-        if site.entry.replacement is None:
-            raise Declined(*site.reasons)
         if site.use in _USES:
             raise Declined(_USES[site.use])
-        finding = self._findings[site.line, site.finding.column, site.entry]
-        document, entry, node = self._document, site.entry, self._scan.nodes[finding]
-        call = self._scan.call_of(node)
-        assert call is not None
+        finding = site.finding and self._findings.get((site.line, site.finding.column, site.entry))
+        call = self._scan.call_of(self._scan.nodes[finding]) if finding else None
+        if finding is None or call is None:
+            raise decline("alias", "it is reached through another module; needs to be imported from its own")
+        document, entry, node = self._document, site.entry, call.func
         callee = self._imports.callee(node, entry)
+        self._doubts.check(node, entry)
         self._check_surroundings(finding, call)
         if entry.qualified in RENAMED:
-            self._imports.accept(node, entry, needs_torch=False)
+            self._imports.accept(node, entry)
             self._edits.append(Edit(document.start(node), document.end(node), callee))
             return Outcome(site, note=entry.traps)
-        fixer = FIXERS[entry.qualified]
-        if entry.routes != "always":
+        fixer, changes = FIXERS[entry.qualified], entry.recipe.changes if entry.recipe else ""
+        if changes and not self._options.unsafe_fixes:
+            raise decline("changes-results", f"{entry.successor} gives other results: {changes}", "pass --unsafe-fixes")
+        if entry.routes != "always" and not fixer.takes_any_layout:
+            if any(self._calls_on[line, entry] > 1 for line in range(finding.line, finding.last_line + 1)):
+                raise decline("shared-line", "the ledger cannot tell two calls on one line apart", "split the line")
             _check_evidence(site, fixer)
         args = fixer.bind(call)
-        canonical = self._canonical(fixer, args)
-        notes = [canonical.note]
-        if entry.kind == "entry-point" and "out" in args and (out := args["out"].node) and args["out"].value is UNKNOWN:
-            if _may_be_none(out, self._scan.names):
-                raise decline("optional-out", "out may be None at run time; needs to be a tensor, or left out")
-            notes.append("out may no longer be None")
-        edit = Renderer(document, call, args, canonical).edit(callee)
+        canonical = self._canonical(fixer, args, site)
+        if not canonical.fails_alike:
+            self._doubts.check_errors(call)
+        notes = [changes and f"results change: {changes}", canonical.note]
+        if entry.kind == "entry-point" and not canonical.through_helper:
+            notes.append(self._check_out(args.get("out")))
+        edit = Renderer(document, call, args, canonical, self._imports.helper(canonical.helper)).edit(callee)
         if canonical.spells("torch."):
             self._imports.check_torch(node)
-        if canonical.spells("len("):
-            self._imports.check_builtin("len", node)
-        self._imports.accept(node, entry, canonical.spells("torch."))
+        for builtin in ("len", "int"):
+            if canonical.spells(f"{builtin}("):
+                self._imports.check_builtin(builtin, node)
+        self._imports.accept(node, entry, canonical.spells("torch."), canonical.helper)
         self._edits.append(edit)
         return Outcome(site, note="; ".join(filter(None, notes)))
 
+    def _check_out(self, out: Arg | None) -> str:
+        if out is None or out.node is None or out.value is not UNKNOWN:
+            return ""
+        if _may_be_none(out.node, self._scan.names):
+            raise decline("optional-out", "out may be None at run time; needs to be a tensor, or left out")
+        return "out may no longer be None"
+
     def _check_surroundings(self, finding: Finding, call: ast.Call) -> None:
-        inside = set(ast.walk(call))
-        for other, node in self._scan.nodes.items():
-            if other is finding or other.line > finding.last_line or other.last_line < finding.line:
-                continue
-            if node in inside or call in ast.walk(self._scan.call_of(node) or node):
-                raise decline("nested", "one legacy site stands inside another; needs them apart")
-            if other.entry == finding.entry and finding.entry.routes != "always":
-                raise decline("shared-line", "the ledger cannot tell two calls on one line apart", "split the line")
-        if line := self._probes.get(finding.entry.name):
-            raise decline(
-                "probed", f"line {line} looks for the old name, or replaces it; needs to change with the call"
-            )
+        outside = [parent for _, parent in ancestry(call, self._scan.names.parents)]
+        if any(node in self._sites and node not in (call, call.func) for node in (*ast.walk(call), *outside)):
+            raise decline("nested", "one legacy site stands inside another; needs them apart")
+        if any(isinstance(node, ast.JoinedStr) for node in outside):
+            raise decline("needs-statement", "the call stands in an f-string", "move it to a line of its own")
 
     @cached_property
-    def _probes(self) -> dict[object, int]:
-        """The attributes that the module tests for or replaces, and where."""
-        names, probes = self._scan.names, dict[object, int]()
-        for node, parent in names.parents.items():
-            if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-                if any(meaning.name in MODULES for meaning in names.meanings(node.value)):
-                    probes[node.attr] = node.lineno
-            elif isinstance(node, ast.Constant) and _is_probe(parent, node):
-                probes[node.value] = node.lineno
-        return probes
+    def _sites(self) -> set[ast.AST]:
+        return {self._scan.call_of(node) or node for node in self._scan.nodes.values()}
 
-    def _canonical(self, fixer: Fixer, args: dict[str, Arg]) -> Canonical:
+    @cached_property
+    def _calls_on(self) -> Counter[tuple[int, Entry]]:
+        return Counter((line, each.entry) for each in self._scan.nodes for line in range(each.line, each.last_line + 1))
+
+    def _canonical(self, fixer: Fixer, args: dict[str, Arg], site: Site) -> Canonical:
         own = dict(args)
         stream, index = own.pop("stream", None), own.pop("implementation_index", None)
+        if site.entry.kind == "entry-point" and (stream or index):
+            raise decline("signature", "an entry point takes no stream or implementation_index", "correct the call")
         if index and index.value not in (0, None):
             raise decline("implementation-index", "implementation_index is computed; needs to be 0 or left out")
-        canonical = fixer.function(**own)
+        canonical = fixer.fix(own, [record.call for record in site.records])
+        for name in canonical.resolved:
+            if (node := own[name].node) and not self._is_the_librarys(node):
+                raise decline("rope-algo", f"{name} is not known to be infinicore's constant; needs to be")
         if canonical.uses_torch and self._may_hold_core_tensors:
             raise decline("tensor-type", "this module may pass infinicore tensors; the rewrite needs torch's")
         if not stream or not stream.node:
             return canonical
         is_current = "current_stream(" in self._document.source(stream.node) or stream.value in (0, None)
-        if canonical.uses_torch and not is_current:
+        if (canonical.uses_torch or canonical.launches) and not is_current:
             raise decline("stream", "the rewrite works on torch's current stream; needs stream to be that one")
         return replace(canonical, arguments={**canonical.arguments, "stream": stream})
 
+    def _is_the_librarys(self, node: ast.AST) -> bool:
+        return all(each.name.removeprefix(SHIM).startswith(f"{CORE}.") for each in self._scan.names.meanings(node))
+
     @cached_property
     def _may_hold_core_tensors(self) -> bool:
-        names = self._scan.names
-        seen = {meaning.name for node in names.reads for meaning in names.meanings(node)}
-        tops = {name.partition(".")[0] for name in seen}
-        return any(map(_MAKES_CORE_TENSORS.search, seen)) or ("infinicore" in tops and "torch" not in tops)
-
-
-def _is_probe(parent: ast.AST, name: ast.Constant) -> bool:
-    if isinstance(parent, ast.Compare):  # "name" in dir(ops)
-        return parent.left is name and isinstance(parent.comparators[0], ast.Call)
-    if not isinstance(parent, ast.Call) or last_word(parent.func) not in _PROBES:
-        return False
-    return last_word(parent.func) != "getattr" or len(parent.args) == 3
+        tops = {dotted.partition(".")[0] for each in self._scan.names.imports for _, dotted in imported(each)}
+        return (CORE in tops and "torch" not in tops) or self._tree.may_hold_core_tensors(self._path)
 
 
 def _may_be_none(out: ast.expr, names: Names) -> bool:

@@ -6,51 +6,66 @@ from collections import defaultdict
 from dataclasses import replace
 
 from infinishim.audit.codemod.document import Document, unused_name
-from infinishim.audit.codemod.fixer import SLOT, Arg, Canonical, decline
+from infinishim.audit.codemod.fixer import HELPER, SLOT, Arg, Canonical, decline
 from infinishim.audit.codemod.ordering import arrange
 from infinishim.audit.codemod.outcome import Edit
 
+_SEES_LOCALS = frozenset({"locals", "vars", "eval", "exec", "dir"})
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Tuple)
 
 
 class Renderer:
-    """Of one call. `args` are those that the source gives, in its order."""
+    """Of one call. `args` are those that the source gives, in its order; `helper` names the rewrite's own function."""
 
-    def __init__(self, document: Document, call: ast.Call, args: dict[str, Arg], canonical: Canonical) -> None:
-        self._document, self._call = document, call
+    def __init__(
+        self, document: Document, call: ast.Call, args: dict[str, Arg], canonical: Canonical, helper: str
+    ) -> None:
+        self._document, self._call, self._helper = document, call, helper
         self._nodes = {name: arg.node for name, arg in args.items() if arg.node}
         parent = document.scan.names.parents[call]
         is_whole = isinstance(parent, ast.Expr | ast.Return | ast.Assign | ast.AnnAssign) and parent.value is call
-        self._statement = parent if is_whole and document.begins_a_line(parent) else None
+        self._scope = document.scan.names.reads[call].node
+        self._statement = parent if is_whole and self._has_room(parent) else None
         if isinstance(parent, ast.Expr):
-            canonical = replace(canonical, result="None")
-        if self._statement is None:
+            canonical = replace(canonical, result="None", returns=False)
+        if self._statement is None and not canonical.after and canonical.result == "None":
             canonical = _without_locals(canonical)
         self._canonical = canonical
         writers = {name for name, arg in args.items() if arg.runs_code}
+        any_runs = not all(arg.is_inert or not arg.node for arg in args.values())
         active = [
             name
             for name, arg in args.items()
-            if name not in canonical.resolved and (not arg.is_inert or (writers and self._may_be_rebound(arg)))
+            if name not in canonical.resolved and (not arg.is_inert or (any_runs and self._may_be_rebound(arg)))
         ]
         self._hoisted, self._order = arrange(canonical, active, writers)
-        self._returns = canonical.result != "None"
-        if self._statement is None and (self._hoisted or canonical.before or self._returns):
+        self._returns = canonical.result != "None" or canonical.returns
+        if self._statement is None and (self._hoisted or canonical.after or self._returns):
             raise decline(
                 "needs-statement",
-                "the rewrite takes several statements; needs the call to be a statement on a line of its own",
+                "the rewrite takes several statements, and locals; needs the call to be a statement of its own, "
+                "outside a class body and out of sight of locals()",
                 "move the call to a line of its own",
             )
         self._newline = document.newline(call)
         self._indent = document.indent(self._statement or call)
         self._locals = self._name_locals()
 
+    def _has_room(self, statement: ast.AST) -> bool:
+        """For more statements, and for locals that nothing else will notice."""
+        document, scope = self._document, self._scope
+        if isinstance(scope, ast.ClassDef) or not (
+            document.begins_a_line(statement) or document.lead(statement).strip()
+        ):
+            return False
+        return isinstance(scope, ast.Module) or _SEES_LOCALS.isdisjoint(document.identifiers(scope))
+
     def _may_be_rebound(self, arg: Arg) -> bool:
-        return arg.node is not None and any(each.is_remote for each in self._document.scan.names.bindings_of(arg.node))
+        return getattr(arg.node, "id", None) in self._document.shared
 
     def edit(self, callee: str) -> Edit:
         edit = self._edit(callee)
-        if any(edit.start <= each.start < edit.end and each.text not in edit.text for each in self._document.comments):
+        if any(each.text not in edit.text for each in self._document.comments_in(edit.start, edit.end)):
             raise decline("comment", "a comment stands inside text that the rewrite drops; needs to be moved")
         return edit
 
@@ -62,34 +77,24 @@ class Renderer:
             return Edit(document.start(call), document.end(call), self._render_call(callee, document.lead(call)))
         lines = [f"{self._locals[name]} = {self._assignable(self._nodes[name])}" for name in self._hoisted]
         lines += [f"{self._locals[name]} = {self._fill(text)}" for name, text in canonical.made.items()]
-        lines += map(self._fill, canonical.before)
         first = document.start(self._statement)
         head = document.text[first : document.start(call)]
         tail = document.text[document.end(call) : document.end(self._statement)]
-        if not self._returns:
+        if not self._returns and not canonical.after:
             lines.append(head + self._render_call(callee, self._indent + head) + tail)
         else:
-            lines.append(self._render_call(callee, self._indent))
-            if (result := self._fill(canonical.result)) != self._target() or "#" in head + tail:
-                lines.append(head + result + tail)
-        return Edit(first, document.end(self._statement), (self._newline + self._indent).join(lines))
-
-    def _target(self) -> str | None:
-        """The one name that the statement assigns, if that is all it does."""
-        targets = getattr(self._statement, "targets", [])
-        return getattr(targets[0], "id", None) if len(targets) == 1 else None
+            lines += [self._render_call(callee, self._indent), *map(self._fill, canonical.after)]
+            if not isinstance(self._statement, ast.Expr) or "#" in head + tail:
+                lines.append(head + self._fill(canonical.result) + tail)
+        gap = self._newline + self._indent if document.begins_a_line(self._statement) else "; "
+        return Edit(first, document.end(self._statement), gap.join(lines))
 
     def _name_locals(self) -> dict[str, str]:
-        scope = self._document.scan.names.reads[self._call]
-        is_local = isinstance(scope.node, ast.FunctionDef | ast.AsyncFunctionDef)
-        taken = set(self._document.identifiers(scope.node if is_local else self._document.scan.tree))
-        names = {}
+        """At the top level they are private, so that no star carries them into another module."""
+        taken, prefix = self._document.identifiers(self._scope), "_" * isinstance(self._scope, ast.Module)
+        names: dict[str, str] = {}
         for name in (*self._hoisted, *self._canonical.made):
-            names[name] = unused_name("x" if name == "input" else name, taken)
-            taken.add(names[name])
-        target = self._target()
-        if "result" in names and target and target not in self._document.identifiers(self._call):
-            names["result"] = target
+            names[name] = unused_name(prefix + ("x" if name == "input" else name), taken, set(names.values()))
         return names
 
     def _assignable(self, node: ast.expr) -> str:
@@ -104,6 +109,8 @@ class Renderer:
 
     def _fill(self, template: str) -> str:
         def value(match: re.Match[str]) -> str:
+            if match[1] == HELPER:
+                return self._helper
             if match[1] in self._locals:
                 return self._locals[match[1]]
             node = self._nodes[match[1]]
@@ -114,11 +121,14 @@ class Renderer:
 
         return SLOT.sub(value, template)
 
+    def _slots(self, argument: str) -> list[str]:
+        return [slot for slot in SLOT.findall(str(self._canonical.arguments.get(argument))) if slot != HELPER]
+
     def _positional(self) -> int:
         """How many arguments go unnamed: none from the first that moved, or that the source named."""
         named = {name for name, node in self._nodes.items() if node not in self._call.args}
         for at, (name, home) in enumerate(zip(self._order, self._canonical.arguments, strict=True)):
-            slots = SLOT.findall(str(self._canonical.arguments[name]))
+            slots = self._slots(name)
             if at == self._canonical.positional or name != home or not named.isdisjoint(slots[:1]):
                 return at
         return len(self._order)
@@ -129,6 +139,8 @@ class Renderer:
             name: ("" if at < positional else f"{name}=") + self._fill(str(self._canonical.arguments[name]))
             for at, name in enumerate(self._order)
         }
+        if self._canonical.through_helper:
+            texts, callee = {HELPER: callee, **texts}, self._helper
         above, beside = self._comments()
         inner, joined = self._indent + document.step, ", ".join(texts.values())
         is_flat = not above and not beside and "\n" not in joined and "\r" not in joined
@@ -138,7 +150,7 @@ class Renderer:
             return self._newline.join([f"{callee}(", inner + joined, f"{self._indent})"])
         lines = ["  ".join([f"{callee}(", *beside.pop("", ())])]
         for name, text in texts.items():
-            slot = next(iter(SLOT.findall(str(self._canonical.arguments[name]))), None)
+            slot = next(iter(self._slots(name)), None)
             lines += [inner + comment for comment in above.pop(slot, ())]
             lines.append("  ".join([f"{inner}{text},", *beside.pop(slot, ())]))
         lines += [inner + comment for rest in (*beside.values(), *above.values()) for comment in rest]
@@ -154,12 +166,13 @@ class Renderer:
         beside: dict[str | None, list[str]] = defaultdict(list)
         spans = {name: (document.start(node), document.end(node)) for name, node in self._nodes.items()}
         func = range(document.start(self._call.func), document.end(self._call.func))
-        for offset, _, text in document.comments:
-            if not document.start(self._call) < offset < document.end(self._call) or offset in func:
+        for comment in document.comments_in(document.start(self._call), document.end(self._call)):
+            offset, _, text = comment
+            if offset in func:
                 continue
             if any(first < offset < last for first, last in spans.values()):
                 continue
-            if document.text[:offset].rstrip(" \t")[-1] in "\r\n":
+            if document.stands_alone(comment):
                 above[next((name for name, (first, _) in spans.items() if first > offset), "")].append(text)
             else:
                 beside[next((name for name, (_, last) in reversed(spans.items()) if last <= offset), "")].append(text)

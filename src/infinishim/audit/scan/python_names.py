@@ -1,6 +1,7 @@
 """What the names in a Python module stand for, as far as imports and plain assignments tell."""
 
 import ast
+import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
@@ -58,6 +59,21 @@ class Scope:
     bindings: dict[str, list[Binding]] = field(default_factory=lambda: defaultdict(list))
     owners: dict[str, "Scope"] = field(default_factory=dict)
     """Where the names that it declares global or nonlocal live."""
+    _ordered: dict[str, tuple[list[Binding], list[Binding]]] = field(default_factory=dict)
+
+    def in_force(self, name: str, position: Position) -> list[Binding]:
+        """The last binding that is sure to have happened by then, and those that may have happened since."""
+        if name not in self._ordered:
+            ordered = sorted(self.bindings[name], key=lambda binding: binding.after)
+            self._ordered[name] = [each for each in ordered if each.block], [each for each in ordered if not each.block]
+        placed, loose = self._ordered[name]
+        first = stop = bisect.bisect(placed, position, key=lambda binding: binding.after)
+        while first:
+            first -= 1
+            if (block := placed[first].block) and block[0] <= position <= block[1]:
+                first = bisect.bisect_left(placed, placed[first].after, key=lambda binding: binding.after)
+                break
+        return loose[: bisect.bisect(loose, position, key=lambda binding: binding.after)] + placed[first:stop]
 
 
 def start(node: ast.AST) -> Position:
@@ -98,6 +114,7 @@ class Names:
     """One module's scopes and bindings.
 
     Attributes:
+        scopes: All of them, the module's first.
         parents: Of every node but the module.
         reads: The scope of each name, attribute and call that the module evaluates.
     """
@@ -105,6 +122,7 @@ class Names:
     def __init__(self, tree: ast.Module, through_stars: bool = False) -> None:
         """With `through_stars`, a name that nothing binds may come from any module imported with a star."""
         self.module = Scope(tree)
+        self.scopes = [self.module]
         self.parents: dict[ast.AST, ast.AST] = {}
         self.reads: dict[ast.AST, Scope] = {}
         self.imports: list[ast.Import | ast.ImportFrom] = []
@@ -113,6 +131,10 @@ class Names:
         self._visit(tree, self.module, _EVERYWHERE)
         stars = [node for node in self.imports if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
         self.stars = [_prefix(node) for node in stars if through_stars]
+        for scope in self.scopes:
+            for name in scope.owners.keys() & scope.bindings.keys():
+                moved = [binding._replace(after=(0, 0), block=None) for binding in scope.bindings.pop(name)]
+                _home(name, scope).bindings[name] += moved
 
     def meanings(self, node: ast.AST) -> frozenset[Meaning]:
         """All that an expression may stand for."""
@@ -126,8 +148,10 @@ class Names:
         scope: Scope | None = self.reads[at]
         position = start(at)
         while scope is not None:
+            if scope.owners.get(name) is self.module and (scope is self.reads[at] or type(scope.node) in _FUNCTIONS):
+                scope, position = self.module, _END
             if name in scope.bindings and (scope is self.reads[at] or not isinstance(scope.node, ast.ClassDef)):
-                found = _in_force(scope.bindings[name], position)
+                found = scope.in_force(name, position)
                 if found or not isinstance(scope.node, ast.ClassDef):
                     return found or scope.bindings[name]
             if not isinstance(scope.node, ast.ClassDef):
@@ -238,6 +262,7 @@ class Names:
 
     def _open(self, node: ast.AST, around: Scope) -> Scope:
         scope = Scope(node, around)
+        self.scopes.append(scope)
         if isinstance(node, _FUNCTIONS):
             given = node.args
             for parameter in filter(
@@ -298,17 +323,15 @@ def imported(node: ast.Import | ast.ImportFrom) -> Iterable[tuple[str, str]]:
 
 
 def _bind(scope: Scope, name: str, binding: Binding) -> None:
-    if name in scope.owners:
-        scope.owners[name].bindings[name].append(binding._replace(after=(0, 0), block=None))
-    else:
-        scope.bindings[name].append(binding)
+    scope.bindings[name].append(binding)
 
 
-def _in_force(bindings: list[Binding], position: Position) -> list[Binding]:
-    earlier = [binding for binding in bindings if binding.after <= position]
-    sure = (each.after for each in earlier if each.block and each.block[0] <= position <= each.block[1])
-    latest = max(sure, default=(0, 0))
-    return [binding for binding in earlier if binding.after >= latest or binding.block is None]
+def _home(name: str, declaring: Scope) -> Scope:
+    """Where a name that is declared global or nonlocal lives."""
+    scope = declaring.owners[name]
+    while scope.parent and (isinstance(scope.node, ast.ClassDef) or name not in scope.bindings):
+        scope = scope.parent
+    return scope
 
 
 def _class_around(scope: Scope | None) -> Scope | None:

@@ -1,0 +1,197 @@
+"""Decline a site unless the name that it calls is sure to be the operator, and nothing else counts on that name."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache, cached_property
+
+from infinishim.audit.codemod.facts import PACKAGES
+from infinishim.audit.codemod.fixer import Declined, decline
+from infinishim.audit.codemod.handlers import LOOKUP_ERRORS, UNRELATED_ERRORS, ancestry, errors_caught, is_within
+from infinishim.audit.codemod.tree import Place, Tree
+from infinishim.audit.model import shown
+from infinishim.audit.scan.findings import LEGACY
+from infinishim.audit.scan.python_names import Binding, Names, Scope, last_word, start
+from infinishim.audit.scan.spellings import MODULES, SHIM
+from infinishim.routing.catalogue import OPS, Entry
+
+_TRIED = "tried"
+"""The way to a call whose failure the rest of its function may make up for."""
+
+_TRIALS = LOOKUP_ERRORS | {"Exception", "BaseException"}
+_SUCCESSORS = frozenset(str(entry.successor) for entry in LEGACY)
+
+
+def _ambiguous(name: str, why: str) -> Declined:
+    return decline("ambiguous", f"the name {name} {why}; needs one meaning")
+
+
+class Doubts:
+    """Of one module."""
+
+    def __init__(self, names: Names, path: str, tree: Tree, root: str) -> None:
+        self._names, self._path, self._tree, self._root = names, path, tree, root
+        self._through = cache(self._follow)
+        self._tampering = cache(tree.tampering)
+
+    def check(self, callee: ast.AST, entry: Entry) -> None:
+        holders = frozenset(self._holders(callee))
+        if isinstance(callee, ast.Name):
+            self._check_import(callee)
+        place = self._tree.spelling(entry.name) if entry.kind == "deprecated" else None
+        if place := place or self._tampering(self._path, entry, holders):
+            raise decline(
+                "probed",
+                f"{self._where(place)} may look for the operator by name, or replace it; needs to change with the call",
+                "rewrite both by hand or, if that line does neither, add `# infinishim: ignore` to it",
+            )
+        if errors_caught(callee, self._names.parents) & {"AttributeError", "NameError"}:
+            raise decline("probed", "the code around it handles a missing name; needs to change with the call")
+        is_tried = errors_caught(callee, self._names.parents) & _TRIALS
+        for branch, arm in (*self._arms(callee), (self._names.reads[callee].node, _TRIED if is_tried else None)):
+            if self._successors.get((branch, str(entry.successor)), {arm}) != {arm}:
+                raise decline(
+                    "probed",
+                    f"another branch already calls {entry.successor}, so this one may be its fallback",
+                    "remove this branch when no build needs it",
+                )
+
+    def check_errors(self, call: ast.Call) -> None:
+        """For a rewrite under which a call that is wrong may fail in another way, or not at all."""
+        if caught := sorted(errors_caught(call, self._names.parents) - UNRELATED_ERRORS):
+            raise decline(
+                "handled",
+                f"the code around it catches {caught[0] or 'errors'}, and the replacement fails in other ways",
+                "move the call out of that block, or rewrite it by hand",
+            )
+
+    def _where(self, place: Place) -> str:
+        return shown(place.path, self._root) + (f":{place.line}" if place.line else ", which cannot be parsed,")
+
+    def _holders(self, node: ast.AST) -> Iterator[str]:
+        """The names through which an expression gets its meaning. Each must have the same one wherever it is bound."""
+        if isinstance(node, ast.Name):
+            yield from self._through(node.id, self._owner(node))
+        elif isinstance(node, ast.Attribute) and self._names.bindings_of(node):
+            if place := self._tree.setter(node.attr):
+                raise _ambiguous(node.attr, f"is also an attribute that {self._where(place)} sets")
+            for binding in self._names.bindings_of(node):
+                yield from self._holders(binding.value) if isinstance(binding.value, ast.expr) else ()
+        elif isinstance(node, ast.Attribute):
+            yield from self._holders(node.value)
+        elif isinstance(node, ast.Call) and last_word(node):
+            yield from self._holders(node.args[0])
+        elif isinstance(node, ast.IfExp | ast.BoolOp):
+            for choice in node.values if isinstance(node, ast.BoolOp) else (node.body, node.orelse):
+                yield from self._holders(choice)
+
+    def _owner(self, name: ast.Name) -> Scope:
+        scope = self._names.reads[name]
+        is_first = True
+        while scope.parent and not (name.id in scope.bindings and (is_first or type(scope.node) is not ast.ClassDef)):
+            scope, is_first = scope.parent, False
+        return scope
+
+    def _follow(self, name: str, owner: Scope) -> frozenset[str]:
+        """Order is not trusted: a loop, or a function that is called early, may meet any of the bindings."""
+        odd = self._odd_bindings.get(name, set())
+        if odd - {ast.Global, ast.Nonlocal, ast.Del}:
+            raise _ambiguous(name, "is also bound inside an expression or a pattern")
+        everywhere = bool(odd) or isinstance(owner.node, ast.ClassDef)
+        bindings = self._bindings[name] if everywhere else owner.bindings.get(name, [])
+        meanings = frozenset(meaning for binding in bindings for meaning in self._meanings(binding))
+        if "" in meanings or len({each.removeprefix(SHIM) for each in meanings}) > 1:
+            raise _ambiguous(name, "is bound to something else too")
+        if owner is self._names.module or everywhere:
+            first = min((binding.after for binding in bindings), default=(0, 0))
+            is_sure = any(binding.after == first and self._is_top_level(binding) for binding in bindings)
+            for star in self._stars:
+                if (not is_sure or start(star) > first) and self._tree.may_rebind(star.module or "", name, meanings):
+                    raise _ambiguous(name, f"may also come from the * on line {star.lineno}")
+        values = [binding.value for binding in bindings if isinstance(binding.value, ast.expr)]
+        if any(getattr(each, "id", None) == name for value in values for each in ast.walk(value)):
+            raise _ambiguous(name, "is bound to itself")
+        return frozenset({name, *(holder for value in values for holder in self._holders(value))})
+
+    def _is_top_level(self, binding: Binding) -> bool:
+        return self._names.parents[binding.node] is self._names.module.node
+
+    def _meanings(self, binding: Binding) -> set[str]:
+        if isinstance(binding.value, ast.expr):
+            return {"" if each.called_at else each.name for each in self._names.meanings(binding.value)}
+        return {binding.value or ""}
+
+    def _check_import(self, callee: ast.Name) -> None:
+        """The rewrite gives this import another name, which nothing but plain reads may notice."""
+        owner = self._owner(callee)
+        if callee.id in self._odd_bindings or isinstance(owner.node, ast.ClassDef):
+            raise decline(
+                "alias",
+                f"{callee.id} is global, nonlocal, deleted or a class attribute; needs to be only called",
+                "call it as an attribute of infini.ops",
+            )
+        if owner in self._inspected:
+            raise decline("alias", "the function reads its own locals, of which the old name is one")
+        for binding in self._names.bindings(callee.id, callee):
+            if errors_caught(binding.node, self._names.parents):
+                raise decline("probed", f"line {start(binding.node)[0]} handles a failure to import the old name")
+
+    @cached_property
+    def _inspected(self) -> set[Scope]:
+        reads = self._names.reads.items()
+        return {scope for node, scope in reads if getattr(node, "id", None) in ("locals", "vars") and scope.parent}
+
+    @cached_property
+    def _stars(self) -> list[ast.ImportFrom]:
+        statements = (each for each in self._names.imports if isinstance(each, ast.ImportFrom))
+        return [each for each in statements if each.names[0].name == "*" and each.module not in MODULES]
+
+    @cached_property
+    def _bindings(self) -> dict[str, list[Binding]]:
+        """In every scope."""
+        found = defaultdict[str, list[Binding]](list)
+        for scope in self._names.scopes:
+            for name, bindings in scope.bindings.items():
+                found[name] += bindings
+        return found
+
+    @cached_property
+    def _odd_bindings(self) -> dict[str, set[type]]:
+        """The names that something other than a plain statement binds, unbinds or shares between scopes."""
+        odd = defaultdict[str, set[type]](set)
+        for node in self._names.parents:
+            if isinstance(node, ast.Global | ast.Nonlocal):
+                for name in node.names:
+                    odd[name].add(type(node))
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del):
+                odd[node.id].add(ast.Del)
+            elif isinstance(node, ast.NamedExpr):
+                odd[node.target.id].add(type(node))
+            elif isinstance(node, ast.MatchMapping) and node.rest:
+                odd[node.rest].add(type(node))
+        return dict(odd)
+
+    def _arms(self, node: ast.AST) -> Iterator[tuple[ast.AST, object]]:
+        """The choices that `node` stands under, each with the way that leads to it."""
+        for child, parent in ancestry(node, self._names.parents):
+            if isinstance(parent, ast.If):
+                yield parent, is_within(child, parent.body)
+            elif isinstance(parent, ast.IfExp | ast.Match):
+                yield parent, child
+            elif hasattr(parent, "handlers"):
+                yield parent, child if isinstance(child, ast.ExceptHandler) else None
+
+    @cached_property
+    def _successors(self) -> dict[tuple[ast.AST, str], set[object]]:
+        """For each choice and canonical operator, the ways that lead to a use of it."""
+        arms = defaultdict(set)
+        words = self._names.carriers(_SUCCESSORS)
+        for node in self._names.reads:
+            if last_word(node) in words:
+                for module, _, name in (meaning.name.rpartition(".") for meaning in self._names.meanings(node)):
+                    if module in PACKAGES and module.endswith(OPS):
+                        for branch, arm in self._arms(node):
+                            arms[branch, name].add(arm)
+                        if errors_caught(node, self._names.parents) & _TRIALS:
+                            arms[self._names.reads[node].node, name].add(_TRIED)
+        return dict(arms)

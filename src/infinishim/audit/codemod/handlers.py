@@ -1,0 +1,56 @@
+"""Which errors the code around a node catches."""
+
+import ast
+from collections.abc import Iterator, Mapping
+
+from infinishim.audit.scan.python_names import last_word
+
+Parents = Mapping[ast.AST, ast.AST]
+
+LOOKUP_ERRORS = frozenset({"AttributeError", "ImportError", "ModuleNotFoundError", "NameError"})
+"""Whoever catches one of these may be asking whether a name exists."""
+
+UNRELATED_ERRORS = frozenset(
+    {"KeyboardInterrupt", "SystemExit", "GeneratorExit", "StopIteration", "StopAsyncIteration", "CancelledError"}
+    | {"OSError", "IOError", "FileNotFoundError", "ConnectionError", "BrokenPipeError", "TimeoutError", "EOFError"}
+    | {"ImportError", "ModuleNotFoundError", "KeyError", "Empty", "MemoryError", "OutOfMemoryError"}
+)
+"""No operator raises one of these for its arguments."""
+
+_CATCHERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+
+
+def ancestry(node: ast.AST, parents: Parents) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Each node on the way out with its parent, as far as the function that holds them."""
+    while node in parents and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        yield node, parents[node]
+        node = parents[node]
+
+
+def is_within(child: ast.AST, block: list[ast.stmt]) -> bool:
+    """Of a child of the block's owner. Takes no longer for a long block."""
+    if not block or not isinstance(child, ast.stmt):
+        return False
+    first, last = block[0], block[-1]
+    return (first.lineno, first.col_offset) <= (child.lineno, child.col_offset) <= (last.lineno, last.col_offset)
+
+
+def errors_caught(node: ast.AST, parents: Parents) -> set[str]:
+    """By the last words of their names. A handler that only cleans up and raises again catches nothing."""
+    kinds: list[ast.expr | None] = []
+    for child, parent in ancestry(node, parents):
+        if hasattr(parent, "handlers") and is_within(child, parent.body):  # type: ignore[attr-defined]
+            kinds += [handler.type for handler in parent.handlers if not _only_cleans_up(handler)]
+        elif isinstance(parent, ast.With | ast.AsyncWith) and isinstance(child, ast.stmt):
+            calls = [item.context_expr for item in parent.items if isinstance(item.context_expr, ast.Call)]
+            kinds += [arg for call in calls if last_word(call.func) in _CATCHERS for arg in call.args]
+        elif isinstance(parent, ast.Call) and last_word(parent.func) in _CATCHERS and child is not parent.func:
+            kinds += parent.args[:1]
+    return {last_word(each) if each else "BaseException" for kind in kinds for each in getattr(kind, "elts", [kind])}
+
+
+def _only_cleans_up(handler: ast.ExceptHandler) -> bool:
+    last = handler.body[-1]
+    is_broad = handler.type is None or last_word(handler.type) in ("Exception", "BaseException")
+    leaves = any(isinstance(each, ast.Return | ast.Break | ast.Continue) for each in ast.walk(handler))
+    return is_broad and not handler.name and isinstance(last, ast.Raise) and last.exc is None and not leaves
