@@ -107,6 +107,14 @@ def test_it_is_not_done_while_a_file_may_hide_a_call(trees, name, text):
     assert DONE not in shown and name in shown and not trees.report()["done"]
 
 
+@pytest.mark.parametrize(("name", "done"), [("paged_attention", True), ("mha_varlen", True), ("kv_caching", False)])
+def test_a_doubt_about_an_entry_point_counts_only_if_a_deprecated_call_may_stand_behind_it(trees, name, done):
+    finish(trees)
+    trees.write("lm/glue.py", f"from elsewhere import infinicore as lib\nlib.{name}(q, k, v, table, lens)\n")
+    report = trees.report()
+    assert report["done"] == done and report["notices"][0].startswith(f"lm/glue.py:2: {name} ")
+
+
 def test_it_is_not_done_if_nothing_was_scanned_or_a_rope_layer_leads_out_of_sight(project):
     assert not project.report()["done"]
     project.write("a.py", "import infinicore\nlayer = infinicore.nn.RoPE(8)\n")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from infinishim.audit.model import Backing, Site
 from infinishim.audit.scan import Scan
-from infinishim.audit.scan.cpp import CppFinding, CppFindings
+from infinishim.audit.scan.cpp import WORDS, CppFinding, CppFindings
 from infinishim.audit.scan.findings import LEGACY
 from infinishim.audit.scan.walk import CPP
 from infinishim.routing.catalogue import Entry
@@ -71,3 +71,9 @@ def follow(scan: Scan, sites: Sequence[Site]) -> dict[Entry, Backing]:
     for site in sites:
         site.backing = found.get(site.entry)
     return found
+
+
+def is_harmless(doubt: str, backings: dict[Entry, Backing]) -> bool:
+    """Whether a doubt names nothing but entry points with no deprecated call behind them."""
+    named = {WORDS[word] for word in re.findall(r"\w+", doubt) if word in WORDS}
+    return bool(named) and all(backings.get(entry) in ("moved", "current") for entry in named)

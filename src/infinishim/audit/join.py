@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from infinishim.audit.chain import follow
+from infinishim.audit.chain import follow, is_harmless
 from infinishim.audit.evidence import is_legacy, total
 from infinishim.audit.locate import Locator, inside
 from infinishim.audit.model import Audit, Site, relative
@@ -143,12 +143,12 @@ def _scan_notices(scan: Scan) -> list[str]:
     return notices if scan.paths else [*notices, "no Python or C++ file was found"]
 
 
-def _cpp_doubts(scan: Scan) -> list[str]:
+def _cpp_doubts(scan: Scan) -> list[Place]:
     places = CppTree(scan).alias_uses()
     for path, file in scan.files.items():
         if isinstance(file.findings, CppFindings):
             places += [Place(path, *doubt) for doubt in file.findings.doubts]
-    return [f"{relative(path, scan.walk.root)}:{line}: {what}; not counted" for path, line, what in sorted(places)]
+    return sorted(places)
 
 
 def _ledger_notices(reading: Reading) -> list[str]:
@@ -178,12 +178,16 @@ def join(
     joined = _Join(scan)
     joined.add(records if target is None else _on_target(records, target, finite_cache))
     doubts = _cpp_doubts(scan)
-    notices = [*_scan_notices(scan), *doubts, *(_ledger_notices(reading) if reading else ()), *joined.notices]
+    notices = _scan_notices(scan)
+    notices += [f"{relative(path, scan.walk.root)}:{line}: {what}; not counted" for path, line, what in doubts]
+    notices += [*(_ledger_notices(reading) if reading else ()), *joined.notices]
     if target is not None and reading is None:
         notices.append(f"there are no calls to replay on {target}; pass --ledger")
     sites = joined.sites()
     for site in sites:
         site.platform = platform
-    unsure = len(doubts) + len(scan.unscanned) + sum(len(file.findings.untraced) for file in scan.files.values())
-    unsure += len(scan.walk.doubtful)
-    return Audit(scan, sites, notices, reading is not None, target, platform, unsure, follow(scan, sites))
+    backings = follow(scan, sites)
+    mentions = [*doubts, *(each for file in scan.files.values() for each in file.findings.untraced)]
+    unsure = sum(not is_harmless(each.text, backings) for each in mentions)
+    unsure += len(scan.unscanned) + len(scan.walk.doubtful)
+    return Audit(scan, sites, notices, reading is not None, target, platform, unsure, backings)

@@ -296,7 +296,8 @@ class CppScan:
         opening = self._arguments_after(after)
         if not self._entry(name):
             if is_method and entry.kind == "deprecated":
-                self.findings.untraced.append(Mention(self._place(at)[0], "::".join(written)))
+                what = f"{'::'.join(written)} is not traced to infini::ops"
+                self.findings.untraced.append(Mention(self._place(at)[0], what))
             elif entry.twin and entry.kind == "entry-point":
                 self._note_unresolved(entry, first, at, is_method, opening)
         elif word == entry.cpp_class and self._token(after) == "::" and self._token(after + 1).endswith("dispatcher"):
