@@ -11,7 +11,13 @@ from support.operators import EXAMPLES, assert_near, blank, ints, randn
 
 pytestmark = pytest.mark.gpu
 
-DECODE_PATH = ["rotary_embedding", "rotary_embedding_infinilm", "kv_caching_infinilm"]
+DECODE_PATH = [
+    "rotary_embedding",
+    "rotary_embedding_infinilm",
+    "kv_caching_infinilm",
+    "silu_and_mul",
+    "topksoftmax_infinilm",
+]
 
 
 def warmed(name):
@@ -87,7 +93,8 @@ def test_decode_path_operator_is_one_launch(name):
         function(*example.args)
         torch.cuda.synchronize()
     on_device = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert [event for event in on_device if "Activity Buffer" not in event] in (["_rotate"], ["_write_dense"])
+    (kernel,) = [event for event in on_device if "Activity Buffer" not in event]
+    assert kernel in ("_rotate", "_write_dense", "_silu_and_mul", "_top_experts")
 
 
 @pytest.mark.parametrize("name", [*DECODE_PATH, "random_sample_infinilm", "top_k_top_p_sample_infinilm"])

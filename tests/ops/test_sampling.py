@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 
+from infinishim import legacy
 from infinishim.compat.infini import ops
-from infinishim.routing import InvalidCallError, explain
+from infinishim.compat.infinicore.nn import functional
+from infinishim.routing import InvalidCallError, explain, policy
 from support import DEVICE
 from support.operators import assert_near, blank, ints, randn, softmax, spread
 
@@ -148,6 +150,31 @@ def test_unseeded_sampler_follows_torchs_generator():
     assert not outs[0].equal(outs[2])
 
 
+SAMPLERS = {
+    "random_sample_infinilm": lambda x, k, p, out: ops.random_sample_infinilm(x[1], 0.5, 0.9, 3, 1.0, out[0]),
+    "greedy": lambda x, k, p, out: ops.random_sample_infinilm(x[1], 0.5, 0.9, 1, 1.0, out[0]),
+    "infinicore": lambda x, k, p, out: functional.random_sample(x[1], 0.5, 0.9, 3, 1.0, out=out[0]),
+    "top_k_top_p_sample_infinilm": lambda x, k, p, out: ops.top_k_top_p_sample_infinilm(x, k, p, 1, 0, out),
+    "legacy": lambda x, k, p, out: legacy.top_k_top_p_sample_infinilm(x.double(), None, None, 1, 0, out),
+    "top_k_top_p_sampler": ops.top_k_top_p_sampler,
+    "top_k_top_p_sampling_from_logits": lambda x, k, p, out: ops.top_k_top_p_sampling_from_logits(
+        x, k, p, None, "top_k_first", True, False, 1, 0, out
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_checked_mode_names_a_nan_logit_and_writes_no_token(name):
+    logits, k, p, out = randn(2, 9), ints([3, 3]), ints([0.9, 0.9], torch.float32), ints([-1, -1], torch.int32)
+    logits[:, 0] = -math.inf
+    with policy(check=True):
+        SAMPLERS[name](logits, k, p, out.clone())
+        logits[1, 4] = math.nan
+        with pytest.raises(InvalidCallError, match=r"logits\[(1, )?4\] is NaN"):
+            SAMPLERS[name](logits, k, p, out)
+    assert out.tolist() == [-1, -1]
+
+
 def test_missing_filter_keeps_the_sampler_on_legacy():
     decision = explain(ops.top_k_top_p_sample_infinilm, randn(2, 5), ints([1]), None, 0, 0, ints([0, 0], torch.int32))
     assert [str(reason) for reason in decision.reasons] == ["[missing-filter] p is None; needs a tensor"]
@@ -161,9 +188,10 @@ def experts(logits, topk, bias=None, is_padding=None, renormalize=False, dtype=t
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.usefixtures("either_kernel")
 def test_strided_topksoftmax_stays_on_legacy_and_breaks_ties_to_the_lower_index(norm, dtype):
-    logits = spread(torch.randint(4, (5, 60)).to(DEVICE, dtype))
-    args = logits, 20, norm, spread(blank(5, 20)), spread(blank(5, 20, dtype=torch.int32))
+    logits = spread(torch.randint(4, (2, 60)).to(DEVICE, dtype))
+    args = logits, 20, norm, spread(blank(2, 20)), spread(blank(2, 20, dtype=torch.int32))
     codes = {reason.code for reason in explain(ops.topksoftmax_infinilm, *args).reasons}
     assert codes == ({"not-contiguous", "dtype"} if dtype == torch.float64 else {"not-contiguous"})
     ops.topksoftmax_infinilm(*args)
@@ -174,6 +202,7 @@ def test_strided_topksoftmax_stays_on_legacy_and_breaks_ties_to_the_lower_index(
 
 
 @pytest.mark.parametrize(("dtype", "padded"), [(torch.int32, -1), (torch.int64, -1), (torch.uint32, 2**32 - 1)])
+@pytest.mark.usefixtures("either_kernel")
 def test_bias_picks_experts_but_not_weights_and_padding_only_marks_indices(dtype, padded):
     bias, is_padding = ints([0, 0, 1], torch.float32), ints([0, 1], torch.bool)
     weights, indices, sources = experts(logits_of(0.3, 0.5, 0.2, rows=2), 2, bias, is_padding, dtype=dtype)
@@ -182,6 +211,8 @@ def test_bias_picks_experts_but_not_weights_and_padding_only_marks_indices(dtype
     assert sources.tolist() == [[0, 2], [1, 3]]
 
 
+@pytest.mark.usefixtures("either_kernel")
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
 def test_non_finite_gates_and_biases_still_give_distinct_experts():
     logits = torch.cat([logits_of(0.1, 0.2, 0.3, 0.4, rows=1), logits_of(math.nan, 1, 1, 1, rows=1)])
     bias = ints([math.nan, -math.inf, 0, math.nan], torch.float32)

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from infinishim.compat.infini import ops
-from infinishim.routing import InvalidCallError
+from infinishim.routing import InvalidCallError, explain, policy
 from support import DEVICE
 from support import operators as reference
 from support.operators import assert_near, blank, randn, spread
@@ -85,6 +85,25 @@ def test_silu_and_mul_rounds_once(dtype):
         out = layout(blank(3, 5, 33, dtype=dtype))
         ops.silu_and_mul(layout(x), out)
         assert_near(out, reference.silu_and_mul(x.double()), torch.finfo(dtype).eps * 0.5 + 3e-7, 1e-7)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+@pytest.mark.parametrize("shape", [(2,), (5, 1200), (2, 3, 14), (1, 2, 1, 48)])
+def test_silu_and_mul_kernel_takes_any_rows_and_writes_nothing_else(shape, dtype):
+    x, width = 4 * randn(*shape, dtype=dtype), shape[-1] // 2
+    for source in (x, spread(x), x.repeat(*[1] * (x.ndim - 1), 2)[..., : 2 * width]):
+        whole = torch.zeros_like(x)
+        with policy(providers=["native"]):
+            ops.silu_and_mul(source, whole[..., :width])
+        assert_near(whole[..., :width], reference.silu_and_mul(x.double()), torch.finfo(dtype).eps * 0.5 + 3e-7, 1e-7)
+        assert not whole[..., width:].any()
+
+
+def test_silu_and_mul_leaves_to_torch_what_is_not_rows():
+    x, out = randn(3, 4, 8).transpose(0, 1), blank(4, 3, 4)
+    with policy(providers=["native", "sdpa"]):
+        assert explain(ops.silu_and_mul, x, out).provider == "sdpa"
+        assert explain(ops.silu_and_mul, x.contiguous(), out).provider == "native"
 
 
 def test_softmax_casts_to_the_dtype_of_out_when_asked():

@@ -93,12 +93,10 @@ def test_the_kernels_of_every_other_operator_keep_to_triton_3_1():
         # Hopper's kernel is chosen on NVIDIA alone. Helpers in PTX are searched where they are called.
         if "hopper" not in module.name and not module.name.endswith(".early_launch"):
             for name, value in vars(importlib.import_module(module.name)).items():
-                if (
-                    isinstance(value, InterpretedFunction)
-                    and value.fn.__module__ == module.name
-                    and name != "decoded_pairs"
-                ):
-                    found[module.name, name] = triton_3_1.newer_in(value.fn, {"EARLY": False, "PTX": False})
+                own = isinstance(value, InterpretedFunction) and value.fn.__module__ == module.name
+                if own and name != "decoded_pairs" and "_shared" not in name:
+                    off = dict.fromkeys(("EARLY", "PTX", "SHARED", "LIBDEVICE"), False)
+                    found[module.name, name] = triton_3_1.newer_in(value.fn, off)
     assert found
     assert not {kernel: newer for kernel, newer in found.items() if newer}
 

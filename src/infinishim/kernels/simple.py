@@ -3,6 +3,7 @@
 Half precision is computed in float32 and rounded once.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from infinishim.core.call import LiveValue
-from infinishim.core.expect import expect, expect_dtype, expect_one_dtype, expect_writable
+from infinishim.core.expect import MODEL_DTYPES, expect, expect_dtype, expect_one_dtype, expect_writable
+from infinishim.core.operation import TritonOperation
+from infinishim.core.platform import Platform
 from infinishim.core.signature import DType, Input, Output, OutputOrInput
 from infinishim.core.specs import TensorSpec
+from infinishim.core.views import Runner
 from infinishim.kernels.torch_call import FLOAT_DTYPES, TorchCall, widened
 
 
@@ -55,6 +59,24 @@ def sigmoid(input: Input, out: OutputOrInput) -> TorchCall:
     return _same_shape(lambda x, y: torch.sigmoid(x, out=y), input, out, direct=True)
 
 
+def _as_rows(spec: TensorSpec) -> TensorSpec | None:
+    """The 2-D view with all the leading axes as one, if their strides allow it."""
+    axes = [(size, stride) for size, stride in zip(spec.shape[:-1], spec.strides, strict=False) if size != 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
+        return None
+    return spec.as_strided((math.prod(spec.shape[:-1]), spec.shape[-1]), (axes[-1][1] if axes else 0, spec.strides[-1]))
+
+
+class SiluAndMul(TorchCall, TritonOperation):
+    """A call of `silu_and_mul` that the kernel takes: both tensors can be viewed as rows."""
+
+    def prepare_triton(self, platform: Platform) -> Runner:
+        from infinishim.kernels.silu_kernel import prepare
+
+        input, out = filter(None, map(_as_rows, (*self.operands, self.out)))
+        return prepare(input, out, platform)
+
+
 def silu_and_mul(input: Input, out: Output) -> TorchCall:
     def run(input: Tensor, out: Tensor) -> None:
         gate, up = input.chunk(2, -1)
@@ -64,7 +86,8 @@ def silu_and_mul(input: Input, out: Output) -> TorchCall:
     expect(even, f"the shape of {input.name}", input.shape, "a last axis of even size")
     expect_one_dtype(FLOAT_DTYPES, input, out)
     _expect_output(out, (*input.shape[:-1], input.shape[-1] // 2))
-    return TorchCall(run, (input,), out)
+    fused = input.dtype in MODEL_DTYPES and _as_rows(input) and _as_rows(out)
+    return (SiluAndMul if fused else TorchCall)(run, (input,), out)
 
 
 def softmax(input: Input, dim: int, dtype: DType | None, out: OutputOrInput) -> TorchCall:

@@ -1,13 +1,29 @@
-"""Choose each token's experts, in torch."""
+"""Choose each token's experts, in torch and through the kernel."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from infinishim.core.expect import Sizes, expect, expect_dtype, expect_writable
+from infinishim.core.expect import MODEL_DTYPES, Sizes, expect, expect_dtype, expect_writable
+from infinishim.core.operation import TritonOperation
+from infinishim.core.platform import Platform
 from infinishim.core.specs import TensorSpec
+from infinishim.core.views import Runner
 from infinishim.kernels.torch_call import FLOAT_DTYPES, TorchCall
+
+_MOST_EXPERTS = 4096
+"""What one program of the kernel holds in registers."""
+
+
+class TopExperts(TorchCall, TritonOperation):
+    """A call of `top_experts` that the kernel takes."""
+
+    def prepare_triton(self, platform: Platform) -> Runner:
+        from infinishim.kernels.experts.kernel import prepare
+
+        logits, bias, is_padding, renormalize, indices, sources = self.operands
+        return prepare(logits, bias, is_padding, renormalize, indices, sources, self.out, platform)
 
 
 def top_experts(
@@ -39,7 +55,10 @@ def top_experts(
     expect_dtype(("int32",), sources)
     expect_dtype(("bool", "uint8"), is_padding)
     expect_writable(weights, indices, sources)
-    return TorchCall(_choose, (logits, bias, is_padding, renormalize, indices, sources), weights)
+    fused = logits.dtype in MODEL_DTYPES and sizes["experts"] <= _MOST_EXPERTS
+    return (TopExperts if fused else TorchCall)(
+        _choose, (logits, bias, is_padding, renormalize, indices, sources), weights
+    )
 
 
 def _choose(
