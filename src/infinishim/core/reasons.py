@@ -90,6 +90,11 @@ SITE_CODES = {
     "rope-algo": "Computes its `algo`",
     "file": "Is in a file that cannot be rewritten",
     "platform": "Has a replacement that upstream lacks on the platform",
-    "c++": "Is C++",
+    "c++": "Calls InfiniCore from C++",
+    "macro": "Stands in a macro, or has arguments that the preprocessor chooses",
+    "template": "Has arguments whose types depend on a template",
+    "key-offsets": "Has the keys' lengths and not their offsets",
+    "needs-storage": "Needs a tensor that only its owner can allocate",
+    "guarded": "Is the fallback of a canonical call",
 }
 """Why the audit holds a site back, or `migrate` declines it."""

@@ -130,6 +130,8 @@ def _for_operator(source: CppSource, first: int | None, entry: Entry) -> Iterato
     yield from _comment(build_entries(["copy"] * copies + [successor.name]) + ".")
     if draft.form.needs:
         yield from _comment(f"It needs {draft.form.needs}.")
+    if successor.name == "flash_attn_with_kvcache":
+        yield "// `infinishim migrate --guard` writes it behind a test of that, and keeps the legacy call for the rest."
     for name, meaning in draft.form.given.items():
         yield from _comment(draft.spell(f"${name}: {meaning}."))
     for helper, (head, *body) in _LAMBDAS.items():
