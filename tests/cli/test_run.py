@@ -47,8 +47,7 @@ atexit.register(lambda: [infini.ops.sigmoid_infinilm(torch.ones(1), torch.ones(1
 print(current().target, current().batch_invariant, flash_attn.__name__)
 """
 
-# As the installed script does, this keeps the working directory off the command's own path.
-COMMAND = [sys.executable, "-c", "import sys; sys.path[:] = filter(None, sys.path); import infinishim.cli.__main__"]
+COMMAND = [sys.executable, "-m", "infinishim.cli"]
 
 
 @pytest.fixture

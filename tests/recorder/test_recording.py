@@ -16,7 +16,7 @@ from infinishim.routing.catalogue import ENTRIES
 from infinishim.routing.explaining import operation_of, replay
 from infinishim.routing.ledger.layouts import LAYOUTS, layout_of
 from infinishim.routing.ledger.records import EDITED, digest_of_file, read_ledgers
-from support.native import INLINE, MOCK, UNKNOWN, VECTORS, build_mock, compile_in
+from support.native import INLINE, MOCK, VECTORS, build_mock, compile_in
 from support.project import command
 
 
@@ -203,11 +203,25 @@ def test_function_with_an_unknown_signature_is_named_and_the_run_is_not_called_c
 
 
 def test_tensors_of_an_unknown_layout_are_forwarded_and_reported(mock, record, records, tmp_path):
-    engine = build_mock(tmp_path / "newer", UNKNOWN) / "engine"
-    done = record(engine, "short_forms")
+    (tmp_path / "newer.cc").write_text(
+        'const char *dtype(const char *view) asm("_ZNK6infini2rt10TensorView5dtypeEv");'
+        "const char *dtype(const char *view) { return view + 112; }"
+    )
+    compile_in(tmp_path, "-shared", "newer.cc", "-o", "libnewer.so")
+    engine = mock / "engine"
+    done = record(engine, "short_forms", LD_PRELOAD=str(tmp_path / "libnewer.so"))
     assert done.stdout == subprocess.run([engine, "short_forms"], capture_output=True, text=True).stdout
     assert "calls of infini.ops.relu_infinilm are missing: the recorder cannot read their tensors" in done.stderr
     assert not records()
+
+
+def test_calls_by_address_which_pass_the_recorder_by_are_not_called_a_clean_run(mock, record, tmp_path):
+    (tmp_path / "app.py").write_text("import ctypes; ctypes.CDLL('./libcapi.so').infiniopRoPE()")
+    (tmp_path / "capi.cc").write_text('extern "C" int infiniopRoPE() { return 0; }')
+    compile_in(tmp_path, "-shared", "capi.cc", "-o", "libcapi.so")
+    done = record("app.py")
+    assert "some may have gone unseen" in done.stderr
+    assert "calls through dlsym or ctypes are not recorded" in done.stderr
 
 
 def test_only_a_run_that_watched_a_library_can_be_clean(mock, record, tmp_path):

@@ -7,8 +7,8 @@ from pathlib import Path
 from infinishim.recorder.building import compiler
 
 MOCK = Path(__file__).parents[1] / "recorder" / "mock"
-INLINE, VECTORS, UNKNOWN = 8, 1, 6
-"""How the mock lays out `infini::ops::Tensor`: as either of InfiniRT's layouts, or as neither."""
+INLINE, VECTORS = 8, 1
+"""How the mock lays out `infini::ops::Tensor`: as InfiniRT does now, or as it did."""
 
 
 def compile_in(folder, *arguments):
@@ -19,8 +19,8 @@ def build_mock(folder, layout=INLINE, *options):
     """In `folder`: the sources, libmock.so, and the scenes as the program `engine` and as libscenes.so."""
     shutil.copytree(MOCK, folder, dirs_exist_ok=True)
     linked = ("-L.", "-lmock", "-Wl,-rpath,$ORIGIN")
-    compile_in(folder, f"-DLAYOUT={layout}", *options, "-g", "-shared", "library.cc", "-o", "libmock.so")
-    compile_in(folder, f"-DLAYOUT={layout}", *options, "-g", "-c", "scenes.cc")
+    compile_in(folder, f"-DLAYOUT={layout}", *options, "-O0", "-g1", "-shared", "library.cc", "-o", "libmock.so")
+    compile_in(folder, f"-DLAYOUT={layout}", *options, "-g1", "-c", "scenes.cc")
     compile_in(folder, "scenes.o", "-o", "engine", *linked)
     compile_in(folder, "scenes.o", "-shared", "-o", "libscenes.so", *linked)
     return folder

@@ -48,8 +48,8 @@ def command_line(words: Sequence[str], native: bool) -> list[str]:
     elif native and not first.endswith(".py") and (found := shutil.which(first) or shutil.which(f"./{first}")):
         return [found, *arguments]
     elif not os.path.exists(first):
-        needed = "an executable, a Python file" if native else "a Python file"
-        raise ValueError(f"script {first} does not exist; needs {needed}, or -m and a module")
+        kind, needed = ("program", "an executable, a Python file") if native else ("script", "a Python file")
+        raise ValueError(f"{kind} {first} does not exist; needs {needed}, or -m and a module")
     elif _is_binary(first):
         raise ValueError(f"{first} is a native program; needs {'permission to execute' if native else '--native'}")
     return [*_python(), *words]

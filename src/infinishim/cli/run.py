@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+import infinishim
 from infinishim.audit.summary import print_summary
 from infinishim.cli.ending import ledgers_of
 from infinishim.cli.program import become, command_line, end_as, supervise
@@ -53,6 +54,8 @@ def command(
     folder, run_name = Path(os.path.abspath(ledger)), f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     with bad_input():
         install_in_children(flash_attn=flash_attn)
+        if os.path.dirname(infinishim.__path__[0]) == os.getcwd():  # where the program would not look for it
+            os.environ["PYTHONPATH"] += os.pathsep + os.getcwd()
         environment = {**os.environ, VARIABLE: str(folder), RUN_VARIABLE: run_name}
         environment |= _policy_variables({key: value for key, value in options.items() if value is not None})
         words = command_line(program, native)

@@ -17,6 +17,14 @@ class Place(NamedTuple):
     line: int = 0
 
 
+class Linkage(NamedTuple):
+    """A binary's legacy functions. Of those that the recorder knows, it lists the layers."""
+
+    defined: frozenset[str] = frozenset()
+    imported: frozenset[str] = frozenset()
+    unknown: tuple[str, ...] = ()
+
+
 def _output(*command: str, given: str = "") -> list[str]:
     try:
         done = subprocess.run(command, input=given.encode(), capture_output=True, check=True)
@@ -47,9 +55,12 @@ def places(binary: str, offsets: Sequence[int]) -> dict[int, Place]:
     return {offset: _place(offset, frames.get(offset, [])) for offset in offsets}
 
 
-def legacy_symbols(binary: str) -> tuple[bool, list[str]]:
-    """Whether a binary defines a function that the recorder watches, and the legacy ones in it that it cannot."""
+def legacy_symbols(binary: str) -> Linkage:
     listed = [line.split()[:2] for line in _output("nm", "-DP", binary)]
     unknown = sorted({name for name, _ in listed if name not in SYMBOLS and OF_INTEREST.match(name)})
-    readable = _output("c++filt", given="\n".join(unknown)) if unknown else []
-    return any(name in SYMBOLS and kind not in "Uwv" for name, kind in listed), readable
+    known = [(SYMBOLS[name].layer, kind in "Uwv") for name, kind in listed if name in SYMBOLS]
+    return Linkage(
+        frozenset(layer for layer, is_imported in known if not is_imported),
+        frozenset(layer for layer, is_imported in known if is_imported),
+        tuple(_output("c++filt", given="\n".join(unknown))) if unknown else (),
+    )

@@ -97,7 +97,7 @@ def environment(folder: Path, run_name: str) -> dict[str, str]:
     """The variables under which a process, and those that it starts, count their C++ calls into `folder`."""
 
     def extended(name: str, value: object) -> str:
-        return ":".join(filter(None, (os.environ.get(name), str(value))))
+        return ":".join(filter(None, (str(value), os.environ.get(name))))
 
     variables = {
         "LD_PRELOAD": extended("LD_PRELOAD", library()),

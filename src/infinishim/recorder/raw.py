@@ -157,7 +157,7 @@ def read_journal(path: Path) -> Journal | None:
             try:
                 _add(journal, count, *fields)
             except (ValueError, LookupError, TypeError, AttributeError) as error:
-                journal.notices.append(f"{count:,} C++ calls cannot be described ({error}); skipped")
+                journal.notices.append(f"a record of C++ calls cannot be read ({error}); skipped")
     except struct.error:
         journal.notices.append(f"{path} ends in a torn entry; skipped")
     return journal

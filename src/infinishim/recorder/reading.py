@@ -9,7 +9,7 @@ from pathlib import Path
 
 from infinishim.core.decision import Decision
 from infinishim.recorder import binaries
-from infinishim.recorder.binaries import Place
+from infinishim.recorder.binaries import Linkage, Place
 from infinishim.recorder.raw import SUFFIX, Journal, Tally, read_journal
 from infinishim.routing.ledger.records import (
     EDITED,
@@ -63,18 +63,29 @@ class _Translator:
             "" if has_lines else f"{binary} has no line for some calls; needs -g, and no stripping",
         )
 
-    def _inspect(self, library: str) -> tuple[bool, str]:
+    def _inspect(self, library: str) -> tuple[Linkage, str]:
         try:
-            is_watched, unknown = binaries.legacy_symbols(library)
+            linkage = binaries.legacy_symbols(library)
         except OSError as error:
-            return False, f"{library} may have legacy functions that the recorder does not know: {error}"
-        more = f"; and {len(unknown) - _SYMBOLS_SHOWN} more" if len(unknown) > _SYMBOLS_SHOWN else ""
-        names = "; ".join(unknown[:_SYMBOLS_SHOWN]) + more
+            return Linkage(), f"{library} may have legacy functions that the recorder does not know: {error}"
+        more = len(linkage.unknown) - _SYMBOLS_SHOWN
+        names = "; ".join(linkage.unknown[:_SYMBOLS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
         notice = f"{library} has legacy functions that the recorder does not know, so their calls are missing: {names}"
-        return is_watched, notice if unknown else ""
+        return linkage, notice if linkage.unknown else ""
 
     def watched_any(self, journal: Journal) -> bool:
-        return bool(journal.tallies) or any(self._library(library)[0] for library in journal.libraries)
+        return bool(journal.tallies) or any(self._library(library)[0].defined for library in journal.libraries)
+
+    def _looked_up(self, journal: Journal) -> list[str]:
+        """A C API that is loaded, though nothing links to it, is reached through addresses that pass the recorder by."""
+        linkages = {library: self._library(library)[0] for library in journal.libraries}
+        if journal.tallies or any(linkage.imported for linkage in linkages.values()):
+            return []
+        return [
+            f"nothing links to the legacy functions of {library}; calls through dlsym or ctypes are not recorded"
+            for library, linkage in linkages.items()
+            if "Launch" in linkage.defined
+        ]
 
     def _record(self, tally: Tally, root: str, is_running: bool) -> Record:
         place = self._places(tally.binary, tally.built)[0][tally.offset]
@@ -91,6 +102,7 @@ class _Translator:
         tallies = [tally for tally in journal.tallies if tally.calls]
         notices = [
             *journal.notices,
+            *self._looked_up(journal),
             *(self._library(library)[1] for library in journal.libraries),
             *(self._places(tally.binary, tally.built)[1] for tally in tallies),
         ]
