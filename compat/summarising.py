@@ -13,7 +13,7 @@ _SUMMARISE = "import sys; sys.path[:] = filter(None, sys.path); from infinishim.
 def _own_counts() -> tuple[str, bytes]:
     """This process's ledger: its path, and all that it would hold."""
     counting = sys.modules.get("infinishim.routing.ledger.counting")
-    if not hasattr(counting, "LEDGER") or counting is None:
+    if counting is None or not hasattr(counting, "LEDGER"):
         return "", b""
     return counting.LEDGER.path or "", counting.encoded(counting.LEDGER.lines())
 
@@ -25,6 +25,8 @@ def summarise_at_exit() -> None:
     leader, home, python, environment = os.getpid(), os.getcwd(), sys.executable, dict(os.environ)
 
     def summarise() -> None:
+        if os.getpid() != leader:
+            return
         for tidy in (lambda: sys.stdout.flush(), lambda: sys.stderr.flush(), lambda: os.chdir(home)):
             try:  # noqa: SIM105
                 tidy()
@@ -42,4 +44,4 @@ def summarise_at_exit() -> None:
         except (BrokenPipeError, ChildProcessError):  # it was interrupted, or the program reaps its children itself
             pass
 
-    atexit.register(lambda: os.getpid() == leader and summarise())
+    atexit.register(summarise)

@@ -19,6 +19,7 @@ from infinishim.routing.ledger.counting import LEDGER
 from infinishim.routing.ledger.records import read_ledgers
 from infinishim.routing.operators.attention import PAGED_ATTENTION
 from support.paged import Batch
+from support.project import command
 from support.reference import assert_matches
 from support.routes import decode_call, prefill_call, run
 
@@ -215,3 +216,13 @@ def test_sizes_that_a_target_tells_apart_never_share_a_record(option, ledger):
     for size in (256, 200):
         run(*decode_call(Batch([1], [9], **{option: size})))
     assert len(ledger()) == 2
+
+
+@pytest.mark.parametrize("option", ["--output", "--write-baseline"])
+def test_report_never_replaces_a_ledger_even_one_that_it_was_not_given(option, ledger, tmp_path):
+    repeat(1)
+    (file,) = (tmp_path / "ledger").iterdir()
+    before = file.read_bytes()
+    done = command("audit", tmp_path, option, file)
+    assert (done.exit_code, file.read_bytes()) == (2, before)
+    assert "which is a ledger" in done.stderr

@@ -22,7 +22,7 @@ from infinishim.cli.usage import bad_input, fail
 from infinishim.core.writing import same_file, write_file
 from infinishim.recorder.reading import read_with_native
 from infinishim.routing.catalogue import PLATFORMS
-from infinishim.routing.ledger.records import Reading
+from infinishim.routing.ledger.records import Reading, is_ledger
 
 
 class Format(str, enum.Enum):
@@ -121,6 +121,8 @@ def _check_outputs(
         for what, files in others.items():
             if path and any(same_file(path, file) for file in files):
                 fail(f"{option} is {path}, which is {what}; needs another name")
+        if path and is_ledger(path):
+            fail(f"{option} is {path}, which is a ledger; needs another name")
 
 
 def _rendered(format: Format, report: reports.Report) -> str:

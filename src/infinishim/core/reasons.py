@@ -64,6 +64,7 @@ SITE_CODES = {
     "too-many-layouts": "Made calls of more layouts than the ledger lists",
     "unreplayable": "Has a record that this release cannot replay",
     "unseen": "Has no recorded call to judge it by",
+    "native": "Has calls recorded from C++, which only a target can judge",
     "edited": "Is in a file that has changed since its calls were recorded",
     "probed": "Has its old or new name looked for or replaced elsewhere",
     "needs-statement": "Stands where the statements that its rewrite needs cannot",

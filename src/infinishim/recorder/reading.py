@@ -77,7 +77,7 @@ class _Translator:
         return bool(journal.tallies) or any(self._library(library)[0].defined for library in journal.libraries)
 
     def _looked_up(self, journal: Journal) -> list[str]:
-        """A C API that is loaded, though nothing links to it, is reached through addresses that pass the recorder by."""
+        """A C API that is loaded with nothing linked to it is called by address, past the recorder."""
         linkages = {library: self._library(library)[0] for library in journal.libraries}
         if journal.tallies or any(linkage.imported for linkage in linkages.values()):
             return []
