@@ -23,7 +23,7 @@ def environment(folder: str, names: Collection[str]) -> str | None:
 
 def installed(folder: str, names: Collection[str]) -> set[str]:
     """The entries that `pip install --target` put here, perhaps beside the project's own."""
-    owned = set()
+    owned: set[str] = set()
     for name in names:
         if name.endswith(".dist-info"):
             with contextlib.suppress(UnreadableError):
