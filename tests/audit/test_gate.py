@@ -83,6 +83,13 @@ def test_notebook_fails_the_baseline_and_is_never_rewritten(project, tmp_path):
     assert path.read_bytes() == notebook(CALL)
 
 
+def test_migrate_keeps_an_import_that_a_notebook_takes_from_a_module(project):
+    project.write("a.py", "from infini.ops import relu_infinilm\nrelu_infinilm(x, y)\n")
+    project.write("b.ipynb", notebook("%time 1\nfrom a import relu_infinilm\nrelu_infinilm(x, y)"))
+    project.migrate("--write")
+    assert "relu_infinilm" in project.read("a.py").partition("\n")[0]
+
+
 def test_what_a_notebook_holds_beside_python_is_named(project):
     project.write("bash.ipynb", notebook("1", f"%%bash\npython - <<E\n{CALL}E", "!python -c 'ops.gelu_infinilm()'"))
     project.write("broken.ipynb", notebook(CALL, "def (:", "ops.gelu_infinilm(x"))
@@ -207,6 +214,13 @@ def test_re_export_is_found_from_another_folder_and_outside_the_scanned_paths(pr
         "import infinicore\nvars(infinicore)[name](x, y)",
         "import infinicore.nn.functional as F\nF.__dict__[name](x, y)",
         "def f(ops):\n    getattr(ops, f'{name}_infinilm')(x, y)",
+        "import sys\ngetattr(sys.modules['infini.ops'], name)(x, y)",
+        "import importlib\ngetattr(importlib.import_module('infini.ops'), name)(x, y)",
+        "import importlib\nimportlib.import_module(f'infinicore.ops.{name}')",
+        "from infini import ops\neval('ops.' + name)(x, y)",
+        "from infinicore import *\nglobals()[name](x, y)",
+        "class Kernels:\n    from infinicore import paged_attention as attend",
+        "def f(F):\n    return F.rope",
         "x = 1\nname = stem + 'Infinilm'",
         "x = 1\nOPERATORS = ['paged_attention_prefill']",
         "x = 1\nexec('ops.relu_infinilm(x, y)')",
@@ -230,6 +244,7 @@ def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
         "class A:\n    def paged_attention(self): self.paged_attention()",
         "'''About relu_infinilm.'''\nkind = 'rope'  # paged_attention",
         "import infinicore, _infinilm\ngetattr(torch, name); load('_infinilm'); hasattr(infinicore, 'paged_attention')",
+        "import infinicore\neval(f'torch.ops.{name}')",
         "__all__ = ['relu_infinilm']",
         "import infinicore\ngetattr(infinicore, config.torch_dtype)",
         "backend.relu_infinilm(x, y)  # infinishim: ignore",

@@ -9,7 +9,7 @@ from infinishim.audit.model import Backing, Site
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.cpp import WORDS, CppFinding, CppFindings
 from infinishim.audit.scan.findings import LEGACY
-from infinishim.audit.scan.walk import CPP
+from infinishim.audit.scan.languages import CPP
 from infinishim.routing.catalogue import Entry
 from infinishim.routing.ledger.records import Record
 

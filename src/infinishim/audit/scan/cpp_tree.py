@@ -10,8 +10,8 @@ from typing import NamedTuple
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.cpp import CppFindings
 from infinishim.audit.scan.cpp_lexer import Tokens, tokenize
+from infinishim.audit.scan.languages import CPP
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.walk import CPP
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
 _OF_A_TYPE = (">", "*", "&", "const")

@@ -4,9 +4,9 @@ import os
 
 from infinishim.audit.scan.cpp_lexer import tokenize
 from infinishim.audit.scan.findings import EXCUSE
+from infinishim.audit.scan.languages import CPP
 from infinishim.audit.scan.python import comments
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.walk import CPP
 
 
 def excused_lines(path: str) -> set[int]:

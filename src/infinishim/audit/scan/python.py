@@ -120,12 +120,15 @@ class PythonScan:
             if constructor in made_by:
                 made_by[constructor].also_at.append(range(call.lineno, (call.end_lineno or 0) + 1))
 
+    def _column(self, line: int, bytes_in: int) -> int:
+        text = self._lines[line - 1]
+        return (bytes_in if text.isascii() else len(text.encode()[:bytes_in].decode())) + 1
+
     def _add(self, node: ast.AST, entry: Entry, use: Use, call: ast.Call | None) -> None:
-        line, bytes_in = start(call or node)
-        column = len(self._lines[line - 1].encode()[:bytes_in].decode()) + 1
+        line, column = start(call or node)[0], self._column(*start(call or node))
         arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords])) if call else ""
         site = Finding(entry, use if call else "reference", line, column, end(call or node)[0], arguments)
-        site.end_column = len(self._lines[site.last_line - 1].encode()[: end(call or node)[1]].decode()) + 1
+        site.end_column = self._column(*end(call or node))
         site.indirect = not any(SPELLINGS.get(each.name) is entry for each in self.names.meanings(node))
         self.findings.sites.append(site)
         self.nodes[site] = node

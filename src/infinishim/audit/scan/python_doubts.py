@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Set
 
 from infinishim.audit.scan.findings import Mention
-from infinishim.audit.scan.python_names import Names, last_word, start
-from infinishim.audit.scan.spellings import COMMON, DEPRECATED, MODULES, NAMED, OWN, WORDS
+from infinishim.audit.scan.python_names import Names, imported, last_word, start
+from infinishim.audit.scan.spellings import COMMON, DEPRECATED, MODULES, NAMED, OWN, SPELLINGS, WORDS
 
 _FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
+_OPEN_ENDED = re.compile(r"([\w.]+)\.(?:\{\w*\}|%s|$)")
 _TRACED_TO_A_MODULE = ("paged_attention", "relu_infinilm", "rope")
 """One operator of each module that has any."""
+_MODULES_AND_PACKAGES = MODULES | {"infinicore.ops"}
 _OTHER_LIBRARIES = ("numpy.", "random.", "torch.")
 
 
@@ -32,6 +34,13 @@ class Doubts:
                 self._weigh_string(node, node.value)
             elif (owner := _looked_into(node)) and self._holds_operators(owner):
                 self._found.add(Mention(start(node)[0], f"a member of {ast.unparse(owner)} is chosen at run time"))
+            elif type(node) is ast.Call and last_word(node.func) == "globals":
+                for module in MODULES.intersection(star[:-1] for star in self._names.stars):
+                    self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+        for node in self._names.imports:
+            if isinstance(self._names.parents[node], ast.ClassDef):
+                for name in (name for _, name in imported(node) if name in SPELLINGS):
+                    self._found.add(Mention(node.lineno, f"{_last(name)} is imported into a class"))
         return sorted(self._found)
 
     def _untraced_words(self, node: ast.AST) -> Iterator[str]:
@@ -54,11 +63,13 @@ class Doubts:
     def _is_like_ours(self, node: ast.AST, call: ast.Call | None, arguments: int) -> bool:
         if call is None:
             spelled = [ast.unparse(node), *(each.name for each in self._names.meanings(node))]
-            return any(re.search(r"\b_?infinicore\b", each) for each in spelled)
+            return any(re.search(r"\b(_?infinicore|functional|F)\b", each) for each in spelled)
         unpacks = any(isinstance(each, ast.Starred) for each in call.args) or not all(k.arg for k in call.keywords)
         return unpacks or len(call.args) + len(call.keywords) >= arguments
 
     def _holds_operators(self, owner: ast.AST) -> bool:
+        if isinstance(owner, ast.Subscript) and getattr(owner.slice, "value", None) in MODULES:  # of sys.modules
+            return True
         return any(
             each.name in MODULES
             or any(
@@ -81,6 +92,13 @@ class Doubts:
             self._found.add(Mention(node.lineno, f"a string names {text}"))
         elif (fragment := _FRAGMENT.fullmatch(text)) and self._is_joined(node, text):
             self._found.add(Mention(node.lineno, f"a name that ends in {fragment[1]} is put together"))
+        elif (module := _OPEN_ENDED.match(text)) and self._is_joined(node, text) and self._spells_a_module(module[1]):
+            self._found.add(Mention(node.lineno, f"a member of {module[1]} is chosen at run time"))
+
+    def _spells_a_module(self, text: str) -> bool:
+        first, dot, rest = text.partition(".")
+        meanings = [first, *(each.value for each in self._names.module.bindings.get(first, ()))]
+        return any(f"{each}{dot}{rest}" in _MODULES_AND_PACKAGES for each in meanings)
 
     def _is_joined(self, node: ast.AST, text: str) -> bool:
         is_piece = isinstance(self._names.parents[node], ast.JoinedStr | ast.BinOp | ast.AugAssign)

@@ -34,6 +34,11 @@ _LOOKS_INSIDE = {
     "getmembers(": re.compile(r"getmembers\(\s*(?:\w+\.)*(\w+)"),
     "attrgetter(": re.compile(r"attrgetter\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
     "methodcaller(": re.compile(r"methodcaller\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
+    "modules[": re.compile(r"""modules\[["'](?:\w+\.)*(\w+)"""),
+    "import_module(": re.compile(r"""import_module\(f?["'](?:\w+\.)*(\w+)"""),
+    "eval(": re.compile(r"""(\w+)\.["'{%]"""),
+    "exec(": re.compile(r"""(\w+)\.["'{%]"""),
+    "globals(": re.compile(r"\b(\w+) import \*"),
     ".__dict__": re.compile(r"\b(\w+)\.__dict__"),
     ".__getattribute__": re.compile(r"\b(\w+)\.__getattribute__"),
 }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from infinishim.audit.scan.environments import environment, installed
 from infinishim.audit.scan.languages import BUILD_FILE, Language, language_of
-from infinishim.audit.scan.languages import CPP as CPP
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
 from infinishim.audit.scan.tracked import tracked_under
 
