@@ -9,6 +9,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 _LEGACY = (
+    # infinishim: ignore, this writes the simulator and calls nothing
     "paged_attention", "paged_attention_prefill", "paged_caching", "kv_caching", "rotary_embedding", "random_sample",
     "top_k_top_p_sample", "topksoftmax", "gelu", "gelutanh", "relu", "sigmoid", "silu_and_mul", "softmax",
     "scaled_softmax", "causal_softmax", "rearrange", "zeros", "conv",
@@ -47,6 +48,7 @@ def install(prefix: Path) -> None:
     shutil.copytree(HERE / "include", include, dirs_exist_ok=True)
     for folder in ("base", "infini"):
         (include / folder).mkdir(exist_ok=True)
+    # infinishim: ignore, this writes the simulator and calls nothing
     operators = [*(f"{stem}_infinilm" for stem in _LEGACY), *_CANONICAL]
     for operator in operators:
         name, implementation = operator.title().replace("_", ""), 16 if operator.startswith("flash") else 0
