@@ -35,7 +35,7 @@ GIVEN = {
         const Tensor scaled_logits{row.tensor().data(), {1, 50}, kFloat, row.tensor().device(), {50, 1}};
         const Tensor row_k = one.tensor(), row_p = all.tensor(), token = best.tensor();
         const std::optional<int64_t> draw{7};""",
-    "topksoftmax_infinilm": """const Buffer scratch{{4, 3}, kInt};
+    "topksoftmax_infinilm": """const Buffer scratch{{4, TOP_K}, kInt};
         const ops::Tensor token_expert_indices = scratch.tensor();""",
 }
 """What the advice asks its reader to supply."""
@@ -91,7 +91,8 @@ def test_advice_for_every_operator_links_and_prints_the_same(project, before):
         if "keep what it was made from alive" in advice:
             advice = re.sub(r"(const \S+ \w+ = )(Buffer\(.*\))\.tensor", r"const auto kept = \2; \1kept.tensor", advice)
         headers.update(re.findall(r'"base/\w+\.h"|<\w+>(?=[,.])', advice.partition("\n")[0]))
-        lines[first : last + 1] = ["{", GIVEN.get(site["operator"], ""), advice, "}"]
+        given = GIVEN.get(site["operator"], "").replace("TOP_K", "it->count" if "it->" in advice else "2")
+        lines[first : last + 1] = ["{", given, advice, "}"]
     lines = [f"#include {header}" for header in sorted(headers)] + [line for line in lines if "_infinilm.h" not in line]
     project.write("operators.cc", "\n".join(lines).encode())
     printed, called = built(project.root)

@@ -169,6 +169,7 @@ void run(TopkSoftmax, T in, Maybe bias, Maybe is_padding, bool norm, T values, T
     REQUIRE(!bias && !is_padding && in.dtype() != DataType::kFloat64);
     REQUIRE(in.IsContiguous() && values.IsContiguous() && indices.IsContiguous());
     REQUIRE(token_expert_indices.IsContiguous() && token_expert_indices.dtype() == DataType::kInt32);
+    REQUIRE(token_expert_indices.numel() == values.numel());
     const size_t topk = values.size(1);
     run(TopksoftmaxInfinilm{}, in, topk, norm, values, indices);
     for (size_t i = 0; i < values.numel(); ++i) set(token_expert_indices, i, i % topk * in.size(0) + i / topk);

@@ -69,8 +69,9 @@ void elementwise() {
     show("gelutanh", y);
     ops::SoftmaxInfinilm::Call(handle, config, x.tensor(), int64_t{1}, std::optional<ops::DataType>{}, y.tensor());
     show("softmax", y);
-    ops::ScaledSoftmaxInfinilm::Call(handle, config, x.tensor(), evaluations < 9 ? 0.5 : 2.0, y.tensor());
-    show("scaled_softmax", y);
+    const Buffer rows{{2, 5}, kFloat, 2};
+    ops::ScaledSoftmaxInfinilm::Call(handle, config, rows.tensor(), evaluations < 9 ? 0.5 : 2.0, rows.tensor());
+    show("scaled_softmax", rows);
     ops::CausalSoftmaxInfinilm::Call(handle, config, x.tensor(), y.tensor());
     show("causal_softmax", y);
     ops::RearrangeInfinilm::Call(x.tensor(), y.tensor());

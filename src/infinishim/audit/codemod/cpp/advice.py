@@ -164,7 +164,7 @@ def _for_entry_point(source: CppSource, first: int | None, entry: Entry) -> Iter
                 names[name] = text = _one_line(call, argument.span)
                 operands[name] = text if _is_postfix(call, argument.span) else f"({text})"
     returns = call is not None and len(call.arguments) < len(names)
-    yield from _comment(f"It needs {FLASH_LAYOUT}, and equal key and value sizes of at most 256.")
+    yield from _comment(f"It needs {FLASH_LAYOUT}. Keys and values need one size, of at most 256.")
     yield from _comment(
         'Build InfiniCore with --aten=y and --flash-attn. InfiniLM\'s attention backend "flash-attn" already calls it.'
     )

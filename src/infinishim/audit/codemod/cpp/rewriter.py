@@ -145,6 +145,8 @@ class _FileRewrite:
     def _call(self, site: Site) -> CppCall:
         source, finding, entry = self.source, site.finding, site.entry
         assert isinstance(finding, CppFinding)
+        if entry.twin is None:
+            raise decline("c++", "it is InfiniCore's FlashAttention already", "")
         if entry.kind != "deprecated":
             raise decline("c++", "it calls InfiniCore, whose own adapters are what `migrate` rewrites", "")
         if finding.guarded:
