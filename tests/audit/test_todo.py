@@ -181,6 +181,11 @@ def test_a_call_that_fits_is_blocked_on_a_platform_that_lacks_its_replacement(pr
     )
 
 
+def test_no_call_is_advised_that_the_platform_lacks(trees):
+    advice = [each for [each] in trees.sites("advice", options=("--platform", "metax"))]
+    assert advice[0] == "keep this call on legacy for metax" and "FlashAttn" not in str(advice)
+
+
 def test_no_remedy_claims_to_free_a_site_that_the_platform_blocks(project):
     project.write("a.py", decodes(("page_size=16", 1)))
     project.run("a.py")

@@ -187,7 +187,7 @@ def join(
     for site in sites:
         site.platform = platform
     backings = follow(scan, sites)
-    mentions = [*doubts, *(each for file in scan.files.values() for each in file.findings.untraced)]
-    unsure = sum(not is_harmless(each.text, backings) for each in mentions)
+    mentions = [each.text for file in scan.files.values() for each in file.findings.untraced]
+    unsure = sum(not is_harmless(text, backings) for text in (*mentions, *(each.text for each in doubts)))
     unsure += len(scan.unscanned) + len(scan.walk.doubtful)
     return Audit(scan, sites, notices, reading is not None, target, platform, unsure, backings)

@@ -62,11 +62,15 @@ class Report:
         """What to write in place of a site; empty if it can stay."""
         if site.is_settled:
             return ""
+        if site.missing:
+            return site.missing.remedy
+        if site.guarded:
+            return f"remove this fallback once every call fits {site.entry.successor}"
         return self.code(site) or ". ".join(filter(None, [way(site.entry), site.entry.traps]))
 
     def code(self, site: Site) -> str:
         """The advice for a C++ site, which is in its own names."""
-        return "" if site.is_settled else self._cpp_advice.get(site, "")
+        return "" if site.is_settled or site.missing else self._cpp_advice.get(site, "")
 
     def path(self, path: str) -> str:
         return relative(path, self.audit.root)

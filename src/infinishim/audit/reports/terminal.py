@@ -9,6 +9,8 @@ from infinishim.audit.text import Printer, Row, count
 from infinishim.audit.todo import Task
 
 _STYLES = {"ready": "green", "blocked": "yellow", "unseen": "dim", "no-replacement": "magenta"}
+_SAID_ONCE = ("no-replacement", "native")
+"""Reasons that the status or the last lines give."""
 
 
 def _style(site: Site) -> str:
@@ -16,7 +18,7 @@ def _style(site: Site) -> str:
 
 
 def _details(site: Site) -> list[str]:
-    return explanation([reason for reason in site.reasons if reason.code != "no-replacement"]) + remarks(site)
+    return explanation([reason for reason in site.reasons if reason.code not in _SAID_ONCE]) + remarks(site)
 
 
 class _Writer:
