@@ -59,7 +59,7 @@ def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
 
 
 @pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
-def test_scratch_stays_under_32_mib_whatever_the_lengths(monkeypatch, tokens):
+def test_scratch_stays_under_64_mib_whatever_the_lengths(monkeypatch, tokens):
     for module in (launches, portable):
         monkeypatch.setattr(module, "Launch", lambda *args, **options: None)
     fields = paged_fields(batch_of([1], [1], heads=32, kv_heads=8, head_dim=128))
@@ -69,4 +69,4 @@ def test_scratch_stays_under_32_mib_whatever_the_lengths(monkeypatch, tokens):
     for name in ("k", "v"):
         fields[name] = fields[name][:1].expand(2**20, -1, -1, -1)
     (spec,) = portable.prepare(attention(**fields)[0], H100).scratch
-    assert 0 < spec.extent < 2**25
+    assert 0 < spec.extent < 2**26

@@ -75,6 +75,16 @@ def _show_machine(console: Console, device: str) -> None:
     console.print(f"Device: {', '.join(filter(None, (device, device_name(device), *facts)))}")
 
 
+def _show_paths(console: Console, device: str) -> None:
+    from infinishim.dispatch.detect import platform_of
+
+    platform = platform_of(device)
+    if platform.prefers_triton:
+        from infinishim.kernels.attention.paths import slower_paths
+
+        console.print(f"Attention in Triton: {'; '.join(slower_paths(device, platform)) or 'takes its fastest paths'}")
+
+
 def _table(*headings: str) -> Table:
     table = Table(*headings, box=box.MARKDOWN)
     for column in table.columns:
@@ -109,6 +119,7 @@ def _show_providers(console: Console, device: str) -> None:
     for name, value in registry.shadowed():
         table.add_row(name, "a plugin", _cell(f"skipped: {value} takes the name of a built-in"), "unknown")
     _show_machine(console, device)
+    _show_paths(console, device)
     _print(console, table)
     console.print("`infinishim info --check PROVIDER` tests a provider on this device.")
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 import triton
+import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 from infinishim.core.call import LiveValue
@@ -163,6 +164,19 @@ class Steps:
             args = (*args[: spec.position], *[None] * (spec.position - len(args)), buffer)
         for step in self.steps:
             step.through_triton(args) if isinstance(step, Launch) else step(args)
+
+
+@triton.jit
+def _idle(count: tl.tensor) -> None:
+    pass
+
+
+@functools.cache
+def needs_tritons_launcher(device: str) -> bool:
+    """Whether this Triton's kernels cannot go straight to the driver. False for a device of another machine."""
+    if not (device.startswith("cuda") and _device_index(device) < torch.cuda.device_count()):
+        return False
+    return Launch(_idle, (1,), device, count=2).layout is None
 
 
 def first_fitting(configs: Iterable[Config], build: Callable[[Config], Built]) -> Built:

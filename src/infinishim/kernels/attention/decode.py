@@ -20,14 +20,11 @@ MIN_ROWS, MAX_ROWS = 16, 64
 """The fewest and the most (query, head) rows in one tile."""
 
 _THREADS = 256
-_RESIDENTS = 1
-_REGISTERS = 0
 _TILE_BYTES = 64 * 1024
 """K and V of one tile. With two on their way, one program per multiprocessor keeps memory busy."""
 _OTHER_SHARED_BYTES = 16 * 1024
 _REGISTER_TILE = 8192
 """The most float32 elements of one tile in registers."""
-_STAGES = 3
 _GAP = 2
 """Starting on a sequence takes about as long as this many tiles."""
 _UNSPLIT_KEYS = 256
@@ -54,16 +51,21 @@ def prepare(op: AttentionProblem, platform: Platform, queries: int) -> Runner:
     return first_fitting(_tilings(op, platform, queries), lambda tiling: _build(op, platform, queries, tiling))
 
 
+def _residents(op: AttentionProblem) -> int:
+    """Programs per multiprocessor. With 8 bits there is twice the work per byte, and one hides the other's waits."""
+    return 2 if op.k.itemsize == 1 else 1
+
+
 def _tilings(op: AttentionProblem, platform: Platform, queries: int) -> Iterator[_Tiling]:
     """From the fastest to the one that needs the least shared memory."""
     rows = max(MIN_ROWS, min(padded(op.group * queries), MAX_ROWS, _REGISTER_TILE // padded(op.value_dim)))
     shared_memory = platform.shared_memory or 96 * 1024
-    tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2)
+    tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2) // _residents(op)
     if not (op.k.last_is_dense and op.v.last_is_dense and op.k.is_aligned and op.v.is_aligned):
         tile_bytes //= 4  # Narrow loads go through registers.
     fitting = padded(tile_bytes // ((op.head_dim + op.value_dim) * op.k.itemsize) + 1) // 2
     keys = min(max(fitting, 32), 256, _REGISTER_TILE // rows)
-    stages = min(_STAGES, profile_of(platform).max_stages)
+    stages = min(3, profile_of(platform).max_stages)
     while keys >= 16:
         yield _Tiling(rows, keys, stages)
         keys //= 2
@@ -76,7 +78,7 @@ def _build(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tili
     span = 1 if queries == 1 else max(1, tiling.rows // op.group)
     piece_tokens = min(span, q_len)
     lanes = op.kv_heads * -(-op.group // tiling.rows)
-    workers = max(1, (platform.multiprocessors or 4) * _RESIDENTS // lanes)
+    workers = max(1, (platform.multiprocessors or 4) * _residents(op) // lanes)
     split = workers > 1 and op.num_splits != 1 and op.capacity > _UNSPLIT_KEYS
     note_per_seq = batch <= workers and q_len <= span
     # Steps are one tile long, unless the line of batched queries could then overflow 32 bits.
@@ -92,7 +94,7 @@ def _build(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tili
     profile = profile_of(platform)
     attend = Launch(
         attend_stretch, (lanes, workers), device,
-        options={"num_warps": profile.warps(_THREADS), "num_stages": tiling.stages, **early, **({"maxnreg": _REGISTERS} if _REGISTERS else {})},
+        options={"num_warps": profile.warps(_THREADS // _residents(op)), "num_stages": tiling.stages, **early},
         **query, **_key_arguments(op, platform), **scores, **shared,
         grain=grain, gap=_GAP if split and batch > workers else 0, note_per_seq=int(note_per_seq),
         SPAN=span, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,

@@ -1,12 +1,15 @@
 """Choose the Triton kernels for an attention call, from its metadata alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+
+import triton
 
 from infinishim.core.platform import Platform
 from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
 from infinishim.kernels.attention import append, decode, prefill
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.launch import needs_tritons_launcher
 
 _DECODE_ROWS = 16
 """Up to this many (query, head) rows per sequence and KV head, the decode kernel beats Hopper's prefill kernel."""
@@ -27,9 +30,13 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
     return _prepare_reading(op, platform)
 
 
-def notes(op: AttentionProblem, platform: Platform) -> Iterable[Reason]:
-    """Why `op` gets a slower kernel than the platform's best, if it does."""
-    return () if _is_decode(op, platform) else prefill.notes(op, platform)
+def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
+    """Why `op` gets a slower kernel or launch than the platform's best, if it does."""
+    if not _is_decode(op, platform):
+        yield from prefill.notes(op, platform)
+    if platform.vendor == "nvidia" and needs_tritons_launcher(op.q.device):
+        message = f"launches through Triton, at more host time: the driver cannot take Triton {triton.__version__}'s kernels"
+        yield Reason("slower-kernel", message)
 
 
 def _prepare_reading(op: AttentionProblem, platform: Platform) -> Runner:

@@ -18,7 +18,7 @@ from infinishim.kernels.attention.prefill import portable, trial
 from infinishim.kernels.attention.prefill.tiles import tile_keys
 from infinishim.kernels.attention.problem import AttentionProblem
 
-__all__ = ["notes", "prepare", "suits_hopper"]
+__all__ = ["is_hopper", "notes", "prepare", "suits_hopper"]
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Runner:
@@ -31,17 +31,17 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
 
 
 def suits_hopper(op: AttentionProblem, platform: Platform) -> bool:
-    return _is_hopper(platform) and not any(_obstacles(op))
+    return is_hopper(platform) and not any(_obstacles(op))
 
 
 def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
     """Why a Hopper GPU runs the portable kernel for `op`, if it does."""
-    if _is_hopper(platform):
+    if is_hopper(platform):
         for obstacle in list(_obstacles(op)) or filter(None, [trial.fault(op, platform)]):
             yield Reason("slower-kernel", f"runs the portable prefill kernel: {obstacle}")
 
 
-def _is_hopper(platform: Platform) -> bool:
+def is_hopper(platform: Platform) -> bool:
     """Never under Triton's interpreter, which has no Gluon."""
     return (platform.vendor, platform.capability) == ("nvidia", (9, 0)) and isinstance(tile_keys, triton.JITFunction)
 

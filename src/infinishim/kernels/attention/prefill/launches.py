@@ -8,13 +8,8 @@ from infinishim.core.platform import Platform
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.pieces import OUTPUT, row_words
 from infinishim.kernels.attention.prefill.merge import merge_split_rows
-from infinishim.kernels.attention.prefill.schedule import (
-    INVARIANT_KEYS,
-    INVARIANT_PIECES,
-    LEAST_KEYS,
-    plan_units,
-    schedule_words,
-)
+from infinishim.kernels.attention.prefill.planner import INVARIANT_KEYS, INVARIANT_PIECES, LEAST_KEYS, UNITS_AT_ONCE, plan_units
+from infinishim.kernels.attention.prefill.schedule import schedule_words
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
@@ -27,10 +22,14 @@ _SPARE_UNITS = 6
 """Per worker: how many units splitting may add."""
 _STORED_TILES = 3
 """Per worker: how many full tiles the pieces may fill."""
+_STORED_BYTES = 56 << 20
+"""And the most that they may take in all."""
 _UNSPLIT_KEYS = 1024
 """Up to this many keys, planning and merging take longer than splitting saves."""
 _FULL = 0.85
 """One sequence with tiles for this share of the workers gains nothing from a split."""
+_MANY_WAVES = 8
+"""Nor does one with so many tiles for each worker."""
 _MERGERS = 16
 """Programs of the merge, per multiprocessor."""
 
@@ -40,8 +39,15 @@ class Shape(NamedTuple):
 
     rows: int
     """In a tile."""
+    keys: int
+    """In a block."""
     workers: int
     """Programs that run at once."""
+
+
+def most_keys(op: AttentionProblem) -> int:
+    """Of one sequence, by its table, the pool and the caller's hint. Only speed depends on it."""
+    return min(op.capacity, math.prod(op.k.shape[:-2]), op.max_k or op.capacity)
 
 
 def _slots(op: AttentionProblem, rows: int) -> int:
@@ -53,23 +59,23 @@ def _slots(op: AttentionProblem, rows: int) -> int:
 
 def _allowance(op: AttentionProblem, shape: Shape, slots: int) -> tuple[int, int]:
     """The units that splitting may add, and the tokens that it may store."""
-    keys = min(op.capacity, math.prod(op.k.shape[:-2]))
     if op.batch_invariant:  # no hint may change a result
         lone = min(op.batch, op.query_tokens) if op.cu_q is not None or op.is_decode else 0
         pieces = min(op.capacity // INVARIANT_KEYS.value + 1, INVARIANT_PIECES.value)
         return lone * -(-op.group // shape.rows) * op.kv_heads * (pieces - 1), lone * pieces * (pieces > 1)
-    keys = min(keys, op.max_k or keys)
-    if op.num_splits == 1 or keys <= _UNSPLIT_KEYS or (op.batch == 1 and _FULL <= slots / shape.workers <= 1):
+    keys, waves = most_keys(op), slots / shape.workers
+    if op.num_splits == 1 or keys <= _UNSPLIT_KEYS or (op.batch == 1 and (_FULL <= waves <= 1 or waves > _MANY_WAVES)):
         return 0, 0
     pieces = min(-(-keys // LEAST_KEYS.value), shape.workers) + 1
-    tokens = min(op.query_tokens * pieces, _STORED_TILES * shape.workers * shape.rows // op.heads)
+    rows = min(_STORED_TILES * shape.workers * shape.rows, _STORED_BYTES // (4 * row_words(op.value_dim)))
+    tokens = min(op.query_tokens * pieces, rows // op.heads)
     return min(slots * pieces, _SPARE_UNITS * shape.workers), tokens
 
 
 def planned(
-    op: AttentionProblem, platform: Platform, shape: Shape, attend: Callable[[dict[str, Any], int], Launch]
+    op: AttentionProblem, platform: Platform, shape: Shape, attend: Callable[[dict[str, Any]], Launch]
 ) -> Steps:
-    """The launches of a prefill. `attend` builds the main one from the shared arguments and a bound on the units.
+    """The launches of a prefill. `attend` builds the main one from the arguments that the kernels share.
 
     A batch that is not split and has a worker for each tile goes without a plan. All three kernels are compiled
     even so, so that another size compiles nothing.
@@ -77,28 +83,30 @@ def planned(
     slots, device, early = _slots(op, shape.rows), op.q.device, early_launch_options(platform)
     spare_units, piece_tokens = _allowance(op, shape, slots)
     has_plan = bool(piece_tokens) or slots > shape.workers or op.batch_invariant
-    size = schedule_words(op.batch) + piece_tokens * op.heads * row_words(op.value_dim)
+    units, processors = slots + spare_units, platform.multiprocessors or 1
+    size = schedule_words(op.batch, units) + piece_tokens * op.heads * row_words(op.value_dim)
     scratch = scratch_spec((size,), "float32", device, op.tensors)
     arguments = {
         **common.query_arguments(op), **common.key_arguments(op, platform), **common.score_arguments(op),
-        "scratch": scratch, "slots": slots, "has_plan": int(has_plan), "BLOCK_M": shape.rows, "EARLY": bool(early),
-        "CACHED_KEYS": _CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize),
+        "scratch": scratch, "most_units": units, "has_plan": int(has_plan), "EARLY": bool(early),
     }  # fmt: skip
-    main = attend(arguments, slots + spare_units)
+    main = attend(arguments)
     plan = Launch(
-        plan_units, (1,), device, options={"num_warps": profile_of(platform).warps(256), "num_stages": 1, **early},
+        plan_units, (min(-(-units // UNITS_AT_ONCE.value), processors),), device,
+        options={"num_warps": profile_of(platform).warps(256), "num_stages": 1, **early},
         **{name: value for name, value in arguments.items() if name in plan_units.arg_names},
-        workers=shape.workers, spare_units=spare_units, piece_tokens=piece_tokens, group=op.group,
-        kv_heads=op.kv_heads, INVARIANT=op.batch_invariant,
+        workers=shape.workers, slots=slots, spare_units=spare_units, piece_tokens=piece_tokens, group=op.group,
+        kv_heads=op.kv_heads, rows=shape.rows, block_keys=shape.keys,
+        cached_keys=_CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize), INVARIANT=op.batch_invariant,
     )  # fmt: skip
     block_dv = min(padded(op.value_dim), 128)
     parts = -(-op.value_dim // block_dv)
     mergers = min(
-        min(op.query_tokens, piece_tokens) * op.heads, -(-_MERGERS * (platform.multiprocessors or 1) // parts)
+        min(op.query_tokens, piece_tokens) * op.heads, -(-_MERGERS * processors // parts)
     )
     merge = Launch(
         merge_split_rows, (mergers, parts), device, options={"num_warps": 1, "num_stages": 1, **early},
-        **{name: arguments[name] for name in (*OUTPUT, "scratch", "batch", "DV", "EARLY")},
+        **{name: arguments[name] for name in (*OUTPUT, "scratch", "batch", "most_units", "DV", "EARLY")},
         HEADS=op.heads, BLOCK_DV=block_dv,
     )  # fmt: skip
     return with_scratch(scratch, *[plan] * has_plan, main, *[merge] * bool(piece_tokens))

@@ -11,7 +11,6 @@ from infinishim.kernels.attention.common import (
     LOG2_E,
     LOWEST,
     cache_row,
-    key_range,
     modify,
     page_of,
     product,
@@ -23,8 +22,8 @@ from infinishim.kernels.attention.common import (
 )
 from infinishim.kernels.attention.pieces import row_at
 from infinishim.kernels.attention.prefill.launches import Shape, planned
-from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH, UNITS, look_up, parts_of
-from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED, find_sequence, find_tile, tile_keys
+from infinishim.kernels.attention.prefill.schedule import parts_of, pieces_in, read_unit
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, unit_in_slot
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.coding import decoded
 from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
@@ -104,15 +103,15 @@ def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
     if tiling.registers:
         options["maxnreg"] = tiling.registers
 
-    def attend(arguments: dict[str, Any], units: int) -> Launch:
+    def attend(arguments: dict[str, Any]) -> Launch:
         return Launch(
-            _prefill, (units, triton.cdiv(op.value_dim, block_dv)), op.q.device,
+            _prefill, (arguments["most_units"], triton.cdiv(op.value_dim, block_dv)), op.q.device,
             options=options | early_launch_options(platform), **slot_arguments(op, arguments),
-            PLAIN=_is_plain(op), BLOCK_N=tiling.keys, BLOCK_D=block_d,
+            PLAIN=_is_plain(op), BLOCK_M=tiling.rows, BLOCK_N=tiling.keys, BLOCK_D=block_d,
             BLOCK_REST=min(padded(op.head_dim - block_d, _LEAST), block_d), BLOCK_DV=block_dv,
         )  # fmt: skip
 
-    return planned(op, platform, Shape(tiling.rows, (platform.multiprocessors or 2) * tiling.residents), attend)
+    return planned(op, platform, Shape(tiling.rows, tiling.keys, (platform.multiprocessors or 2) * tiling.residents), attend)
 
 
 @triton.jit
@@ -160,38 +159,37 @@ def _prefill(
     batch_idx: tl.tensor, batch_idx_step: tl.tensor,
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, softcap: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor,
-    alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, slots: tl.tensor,
+    alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, most_units: tl.tensor,
     has_plan: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
     k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     K_SLOT: tl.constexpr, V_SLOT: tl.constexpr, PLAIN: tl.constexpr, EARLY: tl.constexpr,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, PACKED: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, UPCAST: tl.constexpr,
-    CACHED_KEYS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_REST: tl.constexpr, BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program answers one unit of work, for `BLOCK_DV` columns of the values."""
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
-    header, first_units, _first_tokens, records, piece_rows = parts_of(scratch, batch)
-    unit, lanes = tl.program_id(0), tl.arange(0, SEARCH_WIDTH)
+    header, _first_units, _first_tokens, _sequences, units = parts_of(scratch, batch)
     if has_plan != 0:
-        rank, seq, pieces, stored, start, count, origin, first, end = look_up(first_units, records, batch, unit, lanes)
-        rank = tl.where(unit < tl.load(header + UNITS), rank, -1)
+        busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
+            read_unit(header, units, tl.program_id(0))
+        )
     else:
-        seq, start, count, rank = find_sequence(
-            slots - 1 - unit, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M
-        )
-        origin, first, end = key_range(
-            seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
-        )
-        pieces, stored = unit * 0 + 1, unit * 0
-    busy, kv_head, row, piece = find_tile(rank, count, end, pieces, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
+        busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
+            unit_in_slot(
+                tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step,
+                cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, window_right,
+                GROUP, KV_HEADS, PACKED, BLOCK_M,
+            )
+        )  # fmt: skip
     if not busy:
         return
 
     rows = row + tl.arange(0, BLOCK_M)
     real = rows < count * GROUP
-    position = end - count + rows // GROUP
+    position = earliest + rows // GROUP
     token = (start + rows // GROUP).to(tl.int64)
     head = (kv_head * GROUP + rows % GROUP).to(tl.int64)
     seq = seq.to(tl.int64)
@@ -216,9 +214,6 @@ def _prefill(
     column = tl.program_id(1) * BLOCK_DV
 
     # Blocks that every row sees whole need no mask. The others, before and behind them, go second.
-    some_from, some_to, all_from, all_to = tile_keys(
-        row, count, first, end, window_left, window_right, piece, pieces, GROUP, BLOCK_M, BLOCK_N
-    )
     edge_from = some_from // BLOCK_N
     edge_to = tl.cdiv(some_to, BLOCK_N)
     whole_from = tl.minimum(tl.cdiv(all_from, BLOCK_N), edge_to)
@@ -279,8 +274,9 @@ def _prefill(
     acc, log_sum = softmax_end(acc, top, total, sink)
     columns = column + tl.arange(0, BLOCK_DV)
     written = real[:, None] & (columns < DV)[None, :]
-    if pieces > 1:
-        stored_rows = row_at(piece_rows, (token - start + stored + piece * count) * (KV_HEADS * GROUP) + head, DV)
+    if stored >= 0:
+        piece_rows = pieces_in(scratch, batch, most_units)
+        stored_rows = row_at(piece_rows, (token - start + stored) * (KV_HEADS * GROUP) + head, DV)
         tl.store(stored_rows[:, None] + columns[None, :], acc, mask=written)
         tl.store(stored_rows + DV, log_sum, mask=real & (column == 0))
     else:

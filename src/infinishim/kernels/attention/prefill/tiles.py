@@ -3,18 +3,20 @@
 The rows of a sequence, for one KV head, are its (token, head of the group) pairs, token first. A tile is
 `BLOCK_M` such rows, so the heads of a group share each key that is loaded, and a one-token sequence is a
 single tile. The host does not know the lengths. It counts slots, at least one per tile, from the shapes
-alone. A kernel finds the tile of a unit of work in the planner's schedule or, without one, works out which
-tile, if any, a slot holds.
+alone. A kernel reads each unit of work from the planner's schedule or, without one, works out which tile,
+if any, a slot holds.
 """
 
 import triton
 import triton.language as tl
 
 from infinishim.kernels.attention import common
-from infinishim.kernels.attention.common import clamp, query_range, read_index
-from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH
+from infinishim.kernels.attention.common import clamp, key_range, query_range, read_index
 
-UNSPECIALIZED = (*common.UNSPECIALIZED, "slots", "has_plan")
+UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "has_plan")
+
+SEARCH_WIDTH = tl.constexpr(32)
+"""Entries probed at once in a search."""
 
 
 @triton.jit
@@ -24,7 +26,7 @@ def _first_slot(start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, BLOCK_M: 
 
 
 @triton.jit
-def find_sequence(
+def _find_sequence(
     work: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
     q_len: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -55,39 +57,37 @@ def find_sequence(
 
 @triton.jit
 def find_tile(
-    rank: tl.tensor, count: tl.tensor, keys: tl.tensor, pieces: tl.tensor, GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr, CACHED_KEYS: tl.constexpr, BLOCK_M: tl.constexpr,
+    rank: tl.tensor, count: tl.tensor, keys: tl.tensor, streams: tl.tensor, group: tl.tensor, cached_keys: tl.tensor,
+    rows: tl.tensor,
 ) -> tuple:  # fmt: skip
-    """Whether unit `rank` of a sequence has work, its KV head, its first row and its piece.
+    """Whether unit `rank` of a sequence has work, its stream and its first row.
 
-    A stream is one piece of one KV head's keys. Ranks pass over as many streams at a time as fit the L2 cache,
-    and within those from the last tile to the first, so that the causal tiles with most keys start first.
+    A stream is one piece, of `keys` keys, of one KV head. Ranks pass over as many streams at a time as fit the L2
+    cache, and within those from the last tile to the first, so that the causal tiles with most keys start first.
     """
-    tiles, streams = (count * GROUP + BLOCK_M - 1) // BLOCK_M, KV_HEADS * pieces
+    tiles = (count * group + rows - 1) // rows
     busy = (rank >= 0) & (rank < tiles * streams)
     rank = tl.where(busy, rank, 0)
-    fitting = clamp(CACHED_KEYS // (keys // pieces + 1), 1, streams)
-    together = tl.cdiv(streams, tl.cdiv(streams, fitting))
+    fitting = clamp(cached_keys // (keys + 1), 1, streams)
+    passes = (streams + fitting - 1) // fitting
+    together = (streams + passes - 1) // passes
     first = rank // tl.maximum(tiles * together, 1) * together
     rank -= first * tiles
     width = tl.minimum(together, streams - first)
-    stream = first + rank % width
-    return busy, stream % KV_HEADS, (tiles - 1 - rank // width) * BLOCK_M, stream // KV_HEADS
+    return busy, first + rank % width, (tiles - 1 - rank // width) * rows
 
 
 @triton.jit
 def tile_keys(
     row: tl.tensor, count: tl.tensor, first: tl.tensor, end: tl.tensor, window_left: tl.tensor,
-    window_right: tl.tensor, piece: tl.tensor, pieces: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    window_right: tl.tensor, group: tl.tensor, rows: tl.tensor,
 ) -> tuple:  # fmt: skip
     """Of the keys from `first` to `end`: the range that some row of a tile sees, then that which all see.
 
-    Both are cut to one of `pieces`, which share the blocks of keys evenly. The first range may be empty but
-    never runs backwards.
+    The first range may be empty but never runs backwards.
     """
-    earliest = end - count + row // GROUP
-    latest = end - count + tl.minimum((row + BLOCK_M - 1) // GROUP, count - 1)
+    earliest = end - count + row // group
+    latest = end - count + tl.minimum((row + rows - 1) // group, count - 1)
     some_from, some_to, all_from, all_to = first, end, first, end
     if window_left is not None:
         some_from = tl.maximum(first, earliest - window_left)
@@ -95,10 +95,24 @@ def tile_keys(
     if window_right is not None:
         some_to = clamp(latest + window_right + 1, some_from, end)
         all_to = clamp(earliest + window_right + 1, some_from, end)
-    if pieces > 1:
-        lowest = some_from // BLOCK_N
-        each, spare = (tl.cdiv(some_to, BLOCK_N) - lowest) // pieces, (tl.cdiv(some_to, BLOCK_N) - lowest) % pieces
-        some_from = tl.maximum(some_from, (lowest + piece * each + piece * spare // pieces) * BLOCK_N)
-        some_to = clamp((lowest + (piece + 1) * each + (piece + 1) * spare // pieces) * BLOCK_N, some_from, some_to)
-        all_from, all_to = tl.maximum(all_from, some_from), clamp(all_to, some_from, some_to)
     return some_from, some_to, all_from, all_to
+
+
+@triton.jit
+def unit_in_slot(
+    work: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor,
+    kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
+    leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor, window_left: tl.tensor,
+    window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PACKED: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """What `read_unit` gives, for a call that has no schedule. All its tiles run at once, so order is free."""
+    seq, start, count, rank = _find_sequence(work, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
+    origin, first, end = key_range(
+        seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
+    )
+    row = rank // KV_HEADS * BLOCK_M
+    some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
+    return (
+        (rank >= 0) & (row < count * GROUP), some_from, some_to, all_from, all_to, end - count, seq, start, count,
+        rank % KV_HEADS, row, work * 0, work * 0 - 1, origin,
+    )  # fmt: skip

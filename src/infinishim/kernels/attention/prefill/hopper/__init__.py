@@ -4,6 +4,7 @@ One program stays on each multiprocessor and draws tiles from a counter. One war
 their inputs, while the others compute.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -14,10 +15,10 @@ from infinishim.kernels.attention.prefill.hopper.compute import compute
 from infinishim.kernels.attention.prefill.hopper.load import load
 from infinishim.kernels.attention.prefill.hopper.shared import ROWS, THREADS, allocate
 from infinishim.kernels.attention.prefill.launches import Shape, planned
-from infinishim.kernels.attention.prefill.schedule import parts_of
+from infinishim.kernels.attention.prefill.schedule import pieces_in
 from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
+from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
 
 _SLOT_STRIDES = ("k_slot", "v_slot")
@@ -34,17 +35,31 @@ class Tiling(NamedTuple):
     turns: bool
     bulk: bool
     registers: int
+    staged: bool = False
+    ahead: bool = False
 
 
 _TILINGS = {
-    64: Tiling(2, 128, True, 1, False, False, 216),
-    128: Tiling(2, 64, True, 1, False, False, 216),
-    256: Tiling(2, 64, False, 1, False, False, 216),
+    64: Tiling(2, 128, True, 1, True, False, 216),
+    128: Tiling(2, 128, True, 1, True, True, 232),
+    256: Tiling(2, 64, False, 1, True, True, 216),
 }
 
 
 def _width(op: AttentionProblem) -> int:
     return padded(max(op.head_dim, op.value_dim), 64)
+
+
+def _span(op: AttentionProblem, keys: int) -> int:
+    """The keys in a box that the tensor memory accelerator copies; 0 if a cache is no matrix that it can read."""
+    for cache in (op.k, op.v):
+        page, slot, head = (0, *cache.strides)[-4:-1]
+        if not (op.table and cache.shape[-1] == _width(op) <= slot and page % slot == 0):
+            return 0
+        if (head % slot and head * (op.kv_heads - 1) + _width(op) > slot) or cache.extent >= 2**32 * slot - 2 * slot:
+            return 0
+    span = math.gcd(op.k.shape[1], keys)
+    return span if span >= 16 else 0
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Steps:
@@ -56,17 +71,17 @@ def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
     width, rows = _width(op), tiling.teams * ROWS.value
     options = {"num_warps": THREADS.value // 32, "maxnreg": 512 // (tiling.teams + 1) // 8 * 8}
 
-    def attend(arguments: dict[str, Any], units: int) -> Launch:
+    def attend(arguments: dict[str, Any]) -> Launch:
         return Launch(
-            _prefill_hopper, (min(units, platform.multiprocessors),), op.q.device,
+            _prefill_hopper, (min(arguments["most_units"], platform.multiprocessors),), op.q.device,
             options=options | early_launch_options(platform),
             **{name: value for name, value in arguments.items() if name in _prefill_hopper.arg_names},
             WIDTH=width, KEYS=tiling.keys, TEAMS=tiling.teams, SETS=tiling.sets, HELD=tiling.held, TURNS=tiling.turns,
             STAGES=(_BUFFER_BYTES // (2 * width) - tiling.sets * rows) // tiling.keys, REGISTERS=tiling.registers,
-            BULK=tiling.bulk and (op.page_size or 0) % tiling.keys == 0,
+            SPAN=_span(op, tiling.keys) if tiling.bulk else 0, STAGED=tiling.staged, AHEAD=tiling.ahead,
         )  # fmt: skip
 
-    return planned(op, platform, Shape(rows, platform.multiprocessors), attend)
+    return planned(op, platform, Shape(rows, tiling.keys, platform.multiprocessors), attend)
 
 
 @gluon.jit(do_not_specialize=[name for name in UNSPECIALIZED if name not in _SLOT_STRIDES])
@@ -82,17 +97,15 @@ def _prefill_hopper(
     leftpad: gl.tensor, leftpad_step: gl.tensor, kv_len: gl.tensor, appended: gl.tensor, capacity: gl.tensor,
     pages: gl.tensor, scale: gl.tensor, softcap: gl.tensor, alibi: gl.tensor, alibi_seq: gl.tensor,
     alibi_step: gl.tensor, window_left: gl.tensor, window_right: gl.tensor, sinks: gl.tensor, sinks_step: gl.tensor,
-    slots: gl.tensor, has_plan: gl.tensor, scratch: gl.tensor,
+    most_units: gl.tensor, has_plan: gl.tensor, scratch: gl.tensor,
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr,
-    DV: gl.constexpr, CACHED_KEYS: gl.constexpr, EARLY: gl.constexpr, WIDTH: gl.constexpr, KEYS: gl.constexpr,
+    DV: gl.constexpr, EARLY: gl.constexpr, WIDTH: gl.constexpr, KEYS: gl.constexpr,
     TEAMS: gl.constexpr, SETS: gl.constexpr, STAGES: gl.constexpr, HELD: gl.constexpr, TURNS: gl.constexpr,
-    BULK: gl.constexpr, REGISTERS: gl.constexpr,
+    SPAN: gl.constexpr, STAGED: gl.constexpr, AHEAD: gl.constexpr, REGISTERS: gl.constexpr,
 ) -> None:  # fmt: skip
     shared = allocate(q.dtype.element_ty, TEAMS, SETS, STAGES, KEYS, WIDTH)
     FLOORED: gl.constexpr = window_left is not None or leftpad is not None
-    piece_rows = parts_of(scratch, batch)[4]
-    await_earlier_kernels(EARLY)
-    release_later_kernels(EARLY)
+    piece_rows = pieces_in(scratch, batch, most_units)
     # The loader goes first: only there do arguments stay in constant memory, where they cost no registers.
     # Gluon cannot assign a tuple that holds None, so the tuples are spelled out in place.
     if TEAMS == 2:
@@ -102,18 +115,18 @@ def _prefill_hopper(
                     shared, (q, q_seq, q_token, q_head), (k, k_page, k_slot, k_head), (v, v_page, v_slot, v_head),
                     (cu_q, cu_q_step, batch, q_len),
                     (kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity),
-                    (table, table_seq, table_step), (batch_idx, batch_idx_step), pages, (window_left, window_right),
-                    slots, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, CACHED_KEYS, BULK,
+                    (table, table_seq, table_step, batch_idx, batch_idx_step, pages), (window_left, window_right),
+                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, SPAN, EARLY, AHEAD,
                 )),
                 (compute, (
                     0, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
                     (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS,
+                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS, STAGED,
                 )),
                 (compute, (
                     1, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
                     (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS,
+                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS, STAGED,
                 )),
             ],
             [4, 4],
@@ -126,23 +139,23 @@ def _prefill_hopper(
                     shared, (q, q_seq, q_token, q_head), (k, k_page, k_slot, k_head), (v, v_page, v_slot, v_head),
                     (cu_q, cu_q_step, batch, q_len),
                     (kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity),
-                    (table, table_seq, table_step), (batch_idx, batch_idx_step), pages, (window_left, window_right),
-                    slots, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, CACHED_KEYS, BULK,
+                    (table, table_seq, table_step, batch_idx, batch_idx_step, pages), (window_left, window_right),
+                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, SPAN, EARLY, AHEAD,
                 )),
                 (compute, (
                     0, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
                     (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS,
+                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS, STAGED,
                 )),
                 (compute, (
                     1, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
                     (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS,
+                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS, STAGED,
                 )),
                 (compute, (
                     2, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
                     (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS,
+                    piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, TURNS, STAGED,
                 )),
             ],
             [4, 4, 4],

@@ -56,6 +56,7 @@ def compute(
     TEAM: gl.constexpr, shared: Shared, out: gl.tuple, lse: gl.tuple, windows: gl.tuple, biases: gl.tuple,
     sinks: gl.tuple, scale: gl.tensor, softcap: gl.tensor, piece_rows: gl.tensor, GROUP: gl.constexpr,
     HEADS: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr, HELD: gl.constexpr, TURNS: gl.constexpr,
+    STAGED: gl.constexpr,
 ) -> None:  # fmt: skip
     """Answer one team's rows of each tile that the loader announces. Queries that are `HELD` stay in registers."""
     KEYS: gl.constexpr = shared.ring.shape[1]
@@ -94,7 +95,8 @@ def compute(
         acc = warpgroup_mma_wait(1, [summing])
         if tile > 0:
             mbarrier.arrive(shared.block_free.index(values))
-            store(acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, piece_rows, TEAM, GROUP, HEADS, DV)
+            store(acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, piece_rows,
+                  shared.q.index(buffers * TEAMS + TEAM) if STAGED else None, TEAM, GROUP, HEADS, DV)
         sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
         tile += 1
         scores = warpgroup_mma_wait(0, [scoring])

@@ -4,8 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from infinishim.kernels.attention.common import cache_row, key_range, page_of
-from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block, run_layout
+from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block
 from infinishim.kernels.attention.prefill.hopper.shared import (
     ROWS,
     UNIT,
@@ -17,8 +16,9 @@ from infinishim.kernels.attention.prefill.hopper.shared import (
     team_rows,
     write_plan,
 )
-from infinishim.kernels.attention.prefill.schedule import SEARCH_WIDTH, TAKEN, UNITS, look_up, parts_of
-from infinishim.kernels.attention.prefill.tiles import find_sequence, find_tile, tile_keys
+from infinishim.kernels.attention.prefill.schedule import TAKEN, parts_of, read_unit
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, unit_in_slot
+from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 
 @gluon.jit
@@ -32,87 +32,65 @@ def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _locate(
-    plan: Plan, keys: gl.tensor, origin: gl.tensor, paging: gl.tuple, batch_idx: gl.tuple, pages: gl.tensor,
-    PAGE: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The page and the slot of each of `keys`."""
-    table, table_seq, table_step = paging
-    if table is None:
-        page, slot = cache_row(plan.seq, *batch_idx, pages), origin + keys
-    else:
-        at = keys.to(gl.uint32)
-        page = page_of(table + plan.seq.to(gl.int64) * table_seq, table_step, at, at < plan.some_to, pages, PAGE)
-        slot = at % PAGE
-    return page.to(gl.int32), slot
-
-
-@gluon.jit
 def load(
     shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, offsets: gl.tuple, lengths: gl.tuple, paging: gl.tuple,
-    batch_idx: gl.tuple, pages: gl.tensor, windows: gl.tuple, slots: gl.tensor, has_plan: gl.tensor,
-    scratch: gl.tensor, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr,
-    D: gl.constexpr, DV: gl.constexpr, CACHED_KEYS: gl.constexpr, BULK: gl.constexpr,
+    windows: gl.tuple, most_units: gl.tensor, has_plan: gl.tensor, scratch: gl.tensor, GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr, DV: gl.constexpr,
+    SPAN: gl.constexpr, EARLY: gl.constexpr, AHEAD: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Feed the teams one tile after another, until the work runs out."""
+    """Feed the teams one tile after another, until the work runs out. `SPAN` is the keys in a box, or 0."""
     KEYS: gl.constexpr = shared.ring.shape[1]
-    WIDTH: gl.constexpr = shared.ring.shape[2]
     TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
-    BLOCK_M: gl.constexpr = TEAMS * ROWS
-    GRAIN: gl.constexpr = KEYS if BULK else RUN
-    lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
-    runs = gl.to_tensor(0) if BULK else gl.arange(0, KEYS // RUN, run_layout(KEYS, WIDTH)) * RUN
-    k_matrix = describe(shared, k) if BULK else None
-    v_matrix = describe(shared, v) if BULK else None
-    batch = offsets[2]
-    header, first_units, _first_tokens, records, _rows = parts_of(scratch, batch)
-    units = gl.load(header + UNITS, mask=has_plan != 0, other=slots)
+    GRAIN: gl.constexpr = SPAN if SPAN else RUN
+    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(1, shared.ring.shape[2]))
+    # Describing writes to memory. That may overlap the planner, which has itself waited for all earlier kernels.
+    if has_plan == 0:
+        await_earlier_kernels(EARLY)
+    k_matrix = describe(shared, k, SPAN) if SPAN else None
+    v_matrix = describe(shared, v, SPAN) if SPAN else None
+    await_earlier_kernels(EARLY)
+    release_later_kernels(EARLY)
 
+    header, _first_units, _first_tokens, _sequences, units = parts_of(scratch, offsets[2])
+    if has_plan != 0:
+        unit = read_unit(header, units, gl.program_id(0))
+    else:
+        lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
+        unit = unit_in_slot(gl.program_id(0), lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED, TEAMS * ROWS)
     stage, phase, tile = 0, 0, 0
-    unit = gl.program_id(0)
-    while unit < units:
-        if has_plan != 0:
-            rank, seq, pieces, stored, start, count, origin, first, end = look_up(
-                first_units, records, batch, unit, lanes
-            )
-        else:
-            seq, start, count, rank = find_sequence(slots - 1 - unit, lanes, *offsets, GROUP, KV_HEADS, BLOCK_M)
-            origin, first, end = key_range(seq, *lengths, PACKED)
-            pieces, stored = unit * 0 + 1, unit * 0
-        busy, kv_head, row, piece = find_tile(rank, count, end, pieces, GROUP, KV_HEADS, CACHED_KEYS, BLOCK_M)
-        if busy:
-            some_from, some_to, all_from, all_to = tile_keys(
-                row, count, first, end, *windows, piece, pieces, GROUP, BLOCK_M, KEYS
-            )
-            # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
-            blocks = gl.maximum(gl.cdiv(some_to - (some_from & -GRAIN), KEYS), 1)
-            key = (some_from & -GRAIN) + (blocks - 1) * KEYS
-            plan = Plan(
-                blocks, key, some_from, some_to, all_from, all_to, end - count, seq, start, count, kv_head, row, piece,
-                gl.where(pieces > 1, stored + piece * count, -1),
-            )  # fmt: skip
-            page, slot = _locate(plan, key + runs, origin, paging, batch_idx, pages, PAGE)
-            buffers = _announce(shared, tile, plan)
-            for team in range(TEAMS):
-                at, real = places(plan, team_rows(plan, team, gl.SliceLayout(1, copy_layout(1, WIDTH))), q[1:], GROUP)
-                copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
-            async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
-            tile += 1
+    while unit[0]:
+        # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
+        lowest = unit[1] & -GRAIN
+        blocks = gl.maximum((unit[2] - lowest + KEYS - 1) // KEYS, 1)
+        plan = Plan(blocks, lowest + (blocks - 1) * KEYS, *unit[1:])
+        buffers = _announce(shared, tile, plan)
+        for team in range(TEAMS):
+            at, real = places(plan, team_rows(plan, team, layout), q[1:], GROUP)
+            copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
+        async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
+        tile += 1
 
-            # Values lag a block behind keys. Pages are looked up a block ahead.
-            v_page, v_slot = page * 0, slot * 0  # as mere aliases, Triton would not carry them through the loop
-            for block in range(blocks + 1):
-                next_page, next_slot = _locate(plan, key - KEYS + runs, origin, paging, batch_idx, pages, PAGE)
-                if block < blocks:
-                    stage, phase = load_block(shared, stage, phase, plan, key, page, slot, k, k_matrix, D)
-                if block > 0:
-                    stage, phase = load_block(shared, stage, phase, plan, key + KEYS, v_page, v_slot, v, v_matrix, DV)
-                v_page, v_slot, page, slot, key = page, slot, next_page, next_slot, key - KEYS
+        taken = most_units + 0
+        for block in range(blocks + 1):
+            key = plan.last_block - block * KEYS
+            if block < blocks:
+                stage, phase = load_block(shared, stage, phase, plan, key, k, paging, k_matrix, PAGE, D)
+            if block > 0:
+                stage, phase = load_block(shared, stage, phase, plan, key + KEYS, v, paging, v_matrix, PAGE, DV)
+            if AHEAD:
+                if (block == gl.maximum(blocks - 2, 0)) & (most_units > gl.num_programs(0)):
+                    taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
+                    record = units + gl.minimum(taken, most_units - 1) * 16
+                    gl.inline_asm_elementwise(
+                        "prefetch.global.L1 [$1]; prefetch.global.L1 [$1+32]; // $0", "=r,l", [record], gl.int32, is_pure=False, pack=1
+                    )
 
-        if units > gl.num_programs(0):
-            unit = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
+        if not AHEAD and most_units > gl.num_programs(0):
+            taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
+        if taken < most_units:
+            unit = read_unit(header, units, taken)
         else:
-            unit = units
+            unit = (taken < most_units,) + unit[1:]  # noqa: RUF005
 
     async_copy.mbarrier_arrive(shared.tile_full.index(_announce(shared, tile, ())), increment_count=False)
     async_copy.commit_group()

@@ -21,12 +21,11 @@ class Plan(NamedTuple):
     last_block: gl.tensor
     """The first key of the last block. Blocks are taken from there downwards."""
     some_from: gl.tensor
-    """This and the next three are the ranges of `tile_keys`."""
+    """From here on, the fields are those of `read_unit`."""
     some_to: gl.tensor
     all_from: gl.tensor
     all_to: gl.tensor
     position: gl.tensor
-    """Where the sequence's first query stands."""
     seq: gl.tensor
     start: gl.tensor
     queries: gl.tensor
@@ -34,7 +33,7 @@ class Plan(NamedTuple):
     row: gl.tensor
     piece: gl.tensor
     stored: gl.tensor
-    """Where the piece's first token goes among all pieces; -1 if the sequence is not split."""
+    origin: gl.tensor
 
 
 _FIELDS = gl.constexpr(len(Plan._fields))

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from infinishim.kernels.attention.common import sinks_of, softmax_end
 from infinishim.kernels.attention.pieces import row_at
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, UNIT, Plan, places, team_rows
+from infinishim.kernels.attention.prefill.hopper.shared import ROWS, UNIT, Plan, copy_layout, places, team_rows
 from infinishim.kernels.attention.prefill.hopper.softmax import per_row
 
 
@@ -20,7 +20,8 @@ def _sector_layout(width: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def store(
     acc: gl.tensor, top: gl.tensor, total: gl.tensor, plan: Plan, out: gl.tuple, lse: gl.tuple, sinks: gl.tuple,
-    piece_rows: gl.tensor, TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
+    piece_rows: gl.tensor, buffer: gl.shared_memory_descriptor,
+    TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
 ) -> None:  # fmt: skip
     """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch."""
     rows = team_rows(plan, TEAM, gl.SliceLayout(1, acc.type.layout))
@@ -35,11 +36,15 @@ def store(
         gl.store(gl.multiple_of(starts[:, None] + dims, [16, 16]), acc, mask=real[:, None] & (dims < DV))
         gl.store(starts + DV, log_sum, mask=real)
     else:
-        layout: gl.constexpr = _sector_layout(acc.shape[1])
+        layout: gl.constexpr = _sector_layout(acc.shape[1]) if buffer is None else copy_layout(1, acc.shape[1])
         offsets, wanted = places(plan, team_rows(plan, TEAM, gl.SliceLayout(1, layout)), out[1:], GROUP)
         columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
         pointers = gl.multiple_of(out[0] + offsets.to(gl.int64)[:, None] * UNIT + columns, [16, 16])
-        results = gl.convert_layout(acc.to(out[0].dtype.element_ty), layout)
+        if buffer is None:
+            results = gl.convert_layout(acc.to(out[0].dtype.element_ty), layout)
+        else:
+            buffer.store(acc.to(buffer.dtype))
+            results = buffer.load(layout)
         gl.store(pointers, results, mask=wanted[:, None] & (columns < DV))
         if lse[0] is not None:
             gl.store(lse[0] + places(plan, rows, lse[1:], GROUP)[0], log_sum, mask=real)
