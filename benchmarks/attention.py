@@ -1,4 +1,4 @@
-"""Device time of legacy calls through the shim, beside FlashAttention 2 and 4. Needs an NVIDIA GPU.
+"""Device time of legacy calls through the shim, beside whichever peers are installed. Needs an NVIDIA GPU.
 
 python benchmarks/attention.py [--only 'decode-*'] [--json FILE]
 """
@@ -8,78 +8,44 @@ import fnmatch
 import json
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import peers
 import torch
-import triton
+from comparing import Replay, checked, in_turns, machine, strongest_peers, through_shim
 
 from infinishim.cli.measuring.scene import Scene
-from infinishim.cli.measuring.timers import REPEATS, captured
+from infinishim.cli.measuring.timers import captured
 from infinishim.cli.measuring.workloads import Workload, read_workloads
-from infinishim.compat.infini import ops
-from infinishim.routing import explain, policy
 
-Replay = Callable[[], float]
-
-_LONG = Workload("mixed-prefill-part", "prefill", 32, 8, 128, (4096,), (4096,))
-_SHORT = Workload("mixed-decode-part", "decode", 32, 8, 128, (1,) * 63, (2048,) * 63)
-EXTRA = [
-    _LONG,
-    _SHORT,
-    replace(_LONG, name="mixed", q_lens=_LONG.q_lens + _SHORT.q_lens, kv_lens=_LONG.kv_lens + _SHORT.kv_lens),
-    Workload("mla-32x4k", "decode", 16, 1, 576, (1,) * 32, (4096,) * 32, value_dim=512),
-]
+PEERS = ("fa3", "flashinfer", "fa2", "fa4")
 
 
-def checked(scene: Scene, calls: list[Any]) -> Replay:
-    error = scene.error_of(calls[0])
-    if error > scene.tolerance:
-        raise RuntimeError(f"{scene.workload.name}: wrong answer, off by {error}")
-    replay = captured(calls)
-    return lambda kept=scene: replay()  # the graph needs the scene's memory
+def workloads() -> Iterator[Workload]:
+    """The built-in ones, and their two longest prefills again with heads of 256."""
+    built_in = read_workloads()
+    yield from built_in
+    for row in built_in:
+        if max(row.kv_lens) == 8192 and row.op == "prefill":
+            yield replace(row, name=row.name.replace("-", "-d256-", 1), heads=16, kv_heads=2, head_dim=256)
 
 
-def through_shim(scene: Scene, **settings: Any) -> Replay:
-    with policy(**settings):
-        return checked(scene, scene.calls(operator_of(scene)))
-
-
-def operator_of(scene: Scene) -> Callable[..., None]:
-    return ops.paged_attention_infinilm if scene.workload.op == "decode" else ops.paged_attention_prefill_infinilm
-
-
-def contenders(scene: Scene) -> Iterator[tuple[str, Replay]]:
-    row = scene.workload
-    yield "default", through_shim(scene, finite_cache=True)
-    if row in EXTRA:
-        return
-    yield "native", through_shim(scene, providers=["native"], fallback=False)
-    yield "page 16", through_shim(Scene(replace(row, page_size=16), "cuda"))
-    yield "int64", through_shim(Scene(replace(row, index_dtype="int64"), "cuda"))
-    if row.name == "decode-ragged64":
-        yield "wide table", through_shim(Scene(row, "cuda", table_width=-1))
+def contenders(row: Workload) -> Iterator[tuple[str, Replay]]:
+    scene = Scene(row, "cuda")
+    for each, suffix in ((scene, ""), (Scene(replace(row, page_size=16), "cuda"), " page 16")):
+        yield f"native{suffix}", through_shim(each, providers=["native"], fallback=False)
+        yield from ((name + suffix, checked(each, calls)) for name, calls in strongest_peers(each))
+    yield "legacy int64", through_shim(Scene(replace(row, index_dtype="int64"), "cuda"))
+    if peers.installed("fa3"):
+        yield "shim on fa3", through_shim(scene, providers=["fa3"], fallback=False, finite_cache=True)
     if peers.installed("fa2"):
         yield "fa2", checked(scene, peers.fa2_calls(scene))
     if peers.installed("fa4"):
         for splits in (0, 1) if row.op == "decode" else (1,):
             yield "fa4", checked(scene, peers.fa4_calls(scene, splits))
-
-
-def measure(row: Workload) -> dict[str, Any]:
-    scene = Scene(row, "cuda")
-    names, replays = zip(*contenders(scene), strict=True)
-    # In turns, so that the card's clock drifts alike for all.
-    rounds = [[replay() for replay in replays] for _ in range(REPEATS)]
-    times: dict[str, float] = {}
-    for name, samples in zip(names, zip(*rounds, strict=True), strict=True):
-        times[name] = min(round(statistics.median(samples), 2), times.get(name, float("inf")))
-    with policy(finite_cache=True):
-        decision = explain(operator_of(scene), *scene.arguments(scene.tables[0]))
-    return {"op": row.op, "provider": decision.provider or "legacy", "kv_bytes": row.kv_bytes, "us": times}
 
 
 def read_bandwidth() -> float:
@@ -90,13 +56,12 @@ def read_bandwidth() -> float:
 
 def summarise(results: dict[str, Any]) -> Iterator[str]:
     for op in ("decode", "prefill"):
-        rows = [row["us"] for row in results.values() if row["op"] == op and "native" in row["us"]]
-        pairs = [("default", ("fa2",)), ("native", ("fa2",)), ("native", ("fa4",)), ("default", ("fa2", "fa4"))]
-        for ours, theirs in [*pairs, ("page 16", ("native",)), ("int64", ("native",))]:
-            if rows and all(name in rows[0] for name in theirs):
-                ratios = [min(row[name] for name in theirs) / row[ours] for row in rows]
-                mean = statistics.geometric_mean(ratios)
-                yield f"{op}: {ours} is {mean:.3f}x the speed of {' or '.join(theirs)}; worst row {min(ratios):.3f}x"
+        rows = [row["us"] for row in results.values() if row["op"] == op]
+        for suffix in ("", " page 16"):
+            if rows and (names := [name + suffix for name in PEERS if name + suffix in rows[0]]):
+                speeds = [min(row[name] for name in names) / row[f"native{suffix}"] for row in rows]
+                mean = statistics.geometric_mean(speeds)
+                yield f"{op}{suffix}: native is {mean:.3f}x the best peer of each row; worst {min(speeds):.3f}x"
 
 
 def main() -> None:
@@ -106,16 +71,14 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     results = {}
-    for row in [*read_workloads(), *EXTRA]:
+    for row in workloads():
         if fnmatch.fnmatchcase(row.name, options.only):
-            results[row.name] = result = measure(row)
-            times = "  ".join(f"{name} {time:.1f}" for name, time in result["us"].items())
-            rate = row.kv_bytes / result["us"]["default"] / 1e6
-            print(f"{row.name:22} on {result['provider']:6} {rate:.2f} TB/s  µs: {times}", flush=True)
+            times = in_turns(contenders(row))
+            results[row.name] = {"op": row.op, "kv_bytes": row.kv_bytes, "us": times}
+            print(f"{row.name:28} µs:", ", ".join(f"{name} {time:.1f}" for name, time in times.items()), flush=True)
     print(*summarise(results), sep="\n")
     if options.json:
-        machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
-        report = {**machine, "read_tb_per_s": round(read_bandwidth(), 3), "rows": results}
+        report = {**machine(), "read_tb_per_s": round(read_bandwidth(), 3), "rows": results}
         options.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
