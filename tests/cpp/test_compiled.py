@@ -107,6 +107,9 @@ def test_guarded_call_links_without_flash_attention_when_told_to(project, tmp_pa
         void decode(T q, T k, T v, T table, T lengths, T out) {
             infini::ops::PagedAttentionInfinilm::Call(q, k, v, table, lengths, std::nullopt, 1.0f, out);
         }
+        void as_a_value(T q, T k, T v, T table, T lengths, T out) {
+            return infini::ops::PagedAttentionInfinilm::Call(q, k, v, table, lengths, std::nullopt, 1, out);
+        }
         int main() {}
     """)  # fmt: skip
     project.migrate("--guard", "--write")

@@ -166,6 +166,13 @@ DECLINED = {
     "signature of gelu": 'ops::GeluInfinilm::Call(x, std::string{"tanh"}, y);',
     "comment": "ops::ZerosInfinilm /* old */ ::Call(x, y);",
     "implementation-index": "c.set_implementation_index(2); ops::ZerosInfinilm::Call(h, c, x, y);",
+    "implementation-index of a member": (
+        "}\nA::A() { c_.set_implementation_index(1); }\nvoid A::g() { ops::ZerosInfinilm::Call(h, c_, x, y);"
+    ),
+    "implementation-index from a function": (
+        "}\nConfig fast() { Config c; c.set_implementation_index(1); return c; }\n"
+        "void g() { ops::ZerosInfinilm::Call(h, fast(), x, y);"
+    ),
     "excused": "ops::ZerosInfinilm::Call(x, y); // infinishim: ignore",
     "unseen": f"ops::{DECODE}",
     "key-offsets": "ops::PagedAttentionPrefillInfinilm::Call(q, k, v, table, lengths, starts, slopes, scale, out);",
@@ -179,6 +186,46 @@ DECLINED = {
 def test_site_that_cannot_move_is_left_with_its_reason(project, case, statement):
     assert migrated(project, source(statement)) == source(statement)
     assert f"[{case.split()[0]}]" in project.migrate().stderr
+
+
+def test_a_fresh_config_is_not_taken_for_another_functions(project):
+    other = "void g() { ops::Config c; c.set_implementation_index(2); }\n"
+    assert "Fill::Call" in migrated(project, source("ops::Config c;", "ops::ZerosInfinilm::Call(h, c, x, y);") + other)
+
+
+@pytest.mark.parametrize("before", ["\n#pragma omp single\n   ", "switch (n) case Kind::kOne:", "switch (n) default:"])
+def test_statements_that_take_the_place_of_one_get_braces(project, before):
+    text = migrated(project, source(f"g(); {before} ops::ConvInfinilm::Call(x(), w(), b, p(), s(), d(), g, y());"))
+    assert f"{before} {{\n        const std::vector<int64_t> padding = p();" in text
+
+
+def test_the_last_arm_of_a_conditional_is_no_statement(project):
+    text = source(f"switch (n) case 1: a ? g() : ops::{DECODE}")
+    assert "a ? g() : [](" in migrated(project, text, "--guard")
+
+
+@pytest.mark.parametrize(
+    ("header", "qualifier"),
+    [
+        ("namespace io = infini::ops;", "io"),
+        ("namespace engine { namespace io = ::infini::ops; }", "engine::io"),
+        ("namespace up = infini;", "up::ops"),
+        ("#define OPS infini::ops", "OPS"),
+    ],
+)
+def test_a_headers_name_for_the_namespace_is_followed(project, header, qualifier):
+    project.write("include/engine/names.h", f"{header}\n")
+    project.write("include/engine/all.h", '#include <infini/ops.h>\n#include "names.h"\n')
+    text = f"void f() {{ {qualifier}::ReluInfinilm::Call(x, y); }}\n"
+    project.write("unrelated.cc", text)
+    assert f"{qualifier}::Relu::Call(x, y);" in migrated(project, f'#include "engine/all.h"\n{text}')
+    assert project.read("unrelated.cc") == text
+
+
+def test_a_headers_using_namespace_leads_to_infinicore(project):
+    project.write("all.h", "using namespace infinicore::op;\n")
+    project.write("a.cc", '#include "all.h"\nvoid f() { paged_caching_(keys, values, k, v, slots); }\n')
+    assert [site["operator"] for site in project.report()["sites"]] == ["paged_caching"]
 
 
 def test_of_two_nested_sites_one_moves_in_each_run(project):

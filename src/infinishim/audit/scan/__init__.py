@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from infinishim.audit.scan.cpp import CppScan, may_hold_a_site
+from infinishim.audit.scan.cpp_headers import Headers
 from infinishim.audit.scan.findings import Findings
 from infinishim.audit.scan.python_files import PythonFiles
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
@@ -36,13 +37,16 @@ class Scan:
     """Files that may hold a legacy call and were not read as code, each with a clause that says why."""
 
 
-def _scan_cpp(path: str) -> File | None:
+def _scan_cpp(path: str, headers: Headers) -> File | None:
     data = read_bytes(path)
     if not may_hold_a_site(data):
         return None
     text = unix_lines(decode(data).text)
     try:
-        return File(path, False, text.split("\n"), source_digest(data), CppScan(text).findings)
+        findings = CppScan(text).findings
+        if (findings.untraced or findings.doubts) and (included := headers.namespaces(path)):
+            findings = CppScan(text, included).findings
+        return File(path, False, text.split("\n"), source_digest(data), findings)
     except RecursionError:
         raise UnreadableError("nested too deeply") from None
 
@@ -61,10 +65,11 @@ def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -
     walk = Walk(paths, exclude)
     result = Scan(walk, walk.files(), unreadable=walk.unreadable)
     files = {}
+    headers = Headers(path for path, language in walk.languages.items() if language == "cpp")
     for path, language in walk.languages.items():
         try:
             if language == "cpp":
-                files[path] = _scan_cpp(path)
+                files[path] = _scan_cpp(path, headers)
             elif language in ("python", "notebook"):
                 continue
             elif path in walk.paths:

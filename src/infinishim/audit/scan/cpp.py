@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from infinishim.audit.scan.cpp_blind_spots import blind_spots
@@ -16,6 +17,7 @@ from infinishim.routing.catalogue import CATALOGUE, OPS, Entry
 
 _OPS = ("infini", "ops")
 _CORE = ("infinicore", "op")
+_NAMESPACES = (_OPS, _OPS[:1], _CORE, _CORE[:1])
 
 
 def _words(entry: Entry) -> tuple[str, ...]:
@@ -81,14 +83,16 @@ class CppFindings(Findings):
 
 
 class CppScan:
-    """Of one file, whose lines end in "\\n"."""
+    """Of one file, whose lines end in "\\n". `included` are the `namespaces` of its headers, the nearest first."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, included: Sequence[Scope] = ()) -> None:
         self.findings = CppFindings()
         self._tokens, self._offsets, comments = tokens = tokenize(text + "\n")
         self._lines = text.split("\n")
         self._starts = [0, *itertools.accumulate(len(line) + 1 for line in self._lines)]
-        self._scopes = [Scope("namespace")]
+        aliases = {name: alias for scope in reversed(included) for name, alias in scope.aliases.items()}
+        opened = tuple(dict.fromkeys(name for scope in included for name in scope.opened))
+        self._scopes = [Scope("namespace", aliases=aliases, opened=opened)]
         self._branches: list[int] = []  # the depth of braces at each open #if
         self._aliases: list[tuple[Alias, Entry]] = []
         self._in_directive = False
@@ -114,6 +118,13 @@ class CppScan:
         for name, alias in self._scopes[0].aliases.items():
             if alias.is_used and alias in operators and name not in WORDS:
                 self.findings.exports[name] = operators[alias]
+
+    @property
+    def namespaces(self) -> Scope:
+        """The names of upstream's namespaces that a file which includes this one gets."""
+        scope = self._scopes[0]
+        aliases = {name: alias for name, alias in scope.aliases.items() if alias.name in _NAMESPACES}
+        return Scope("namespace", aliases=aliases, opened=tuple(name for name in scope.opened if name in _NAMESPACES))
 
     def _mark_guarded(self) -> None:
         paired = [entry for entry in self._calls if _SUCCESSORS.get(entry) in self._canonical]
@@ -203,6 +214,8 @@ class CppScan:
         directive = self._tokens[at]
         if directive == "#include" and _LEGACY_HEADER.search("".join(self._until(at, END_OF_DIRECTIVE))):
             self._include(at)
+        elif directive == "#define":
+            self._note_if_a_namespace(at + 1)
         elif directive.startswith("#if"):
             self._branches.append(len(self._scopes))
         elif directive.startswith("#el") and self._branches:  # each branch may open the same brace
@@ -213,6 +226,12 @@ class CppScan:
             self._in_directive = False
             return self._end_of_branch(at)
         return at
+
+    def _note_if_a_namespace(self, macro: int) -> None:
+        """As in `#define OPS infini::ops`."""
+        scope, body = self._scopes[-1], self._until(macro, END_OF_DIRECTIVE)
+        if (name := scope.expand(tuple(word for word in body if word != "::"))) in _NAMESPACES:
+            self._change(aliases={**scope.aliases, self._tokens[macro]: Alias(name, macro + len(body))})
 
     def _end_of_branch(self, at: int) -> int:
         """The index of the directive that ends the branch which opens at `at`."""
@@ -257,7 +276,7 @@ class CppScan:
             self._aliases.append((made, entry))
             self._change(aliases={**scope.aliases, alias: made})
         elif not {*_OPS, *_CORE, *_CANONICAL}.isdisjoint(name[-1:]) or alias in scope.aliases or alias in WORDS:
-            self._change(aliases={**scope.aliases, alias: Alias(name, last)})
+            self._change(aliases={**scope.aliases, alias: Alias(name, last, scope.namespace)})
         return at + len(words) + 1
 
     def _entry(self, name: Name) -> Entry | None:

@@ -17,6 +17,8 @@ class Alias:
     name: Name
     at: int
     """The index of the last token of `name`."""
+    home: Name = ()
+    """The namespace that declares it."""
     is_used: bool = False
 
 
@@ -33,9 +35,10 @@ class Scope:
     """The function around it, as its definition spells it."""
 
     def expand(self, name: Name) -> Name:
-        if alias := self.aliases.get(name[0]):
-            alias.is_used = True
-            return alias.name + name[1:]
+        for at, word in enumerate(name):
+            if (alias := self.aliases.get(word)) and (not at or alias.home[-1:] == name[at - 1 : at]):
+                alias.is_used = True
+                return alias.name + name[at + 1 :]
         return name
 
     def candidates(self, name: Name) -> list[Name]:
@@ -56,7 +59,7 @@ class Scope:
             inner.kind = "class"
             inner.owners |= words
         elif self.kind != "code":
-            inner.function = _function_name(head)
+            inner.function = function_name(head)
             inner.owners |= set(inner.function)
         return inner
 
@@ -84,7 +87,7 @@ def class_head(head: Sequence[str]) -> set[str] | None:
     return set(filter(str.isidentifier, head[at + 1 :]))
 
 
-def _function_name(head: Sequence[str]) -> Name:
+def function_name(head: Sequence[str]) -> Name:
     for at in range(1, len(head)):
         word = head[at - 1]
         if head[at] == "(" and word.isidentifier() and not word.isupper() and word not in _NOT_FUNCTIONS:

@@ -1,19 +1,17 @@
 """What only several C++ files together tell: uses of `infinicore::nn::RoPE`, and of another file's alias."""
 
 import functools
-import os
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.cpp import CppFindings
+from infinishim.audit.scan.cpp_headers import Headers, text_of
 from infinishim.audit.scan.cpp_lexer import Tokens, tokenize
 from infinishim.audit.scan.languages import CPP
-from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
 _OF_A_TYPE = (">", "*", "&", "const")
 _NOT_TYPES = ("return", "else", "do", "delete", "throw")
 _MODULE_MACRO = "INFINICORE_NN_MODULE"
@@ -70,11 +68,8 @@ class CppTree:
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
         self._paths = [path for path in scan.paths if path.lower().endswith(CPP) and path not in scan.unreadable]
-        self._named = defaultdict(list)
-        for path in self._paths:
-            self._named[os.path.basename(path)].append(path)
-        self._includes = functools.cache(self._find_includes)
-        self._declared = functools.cache(lambda path: _declarations(tokenize(self._text(path)).texts))
+        self._reached = Headers(self._paths).reached
+        self._declared = functools.cache(lambda path: _declarations(tokenize(text_of(path)).texts))
 
     def layer_uses(self) -> list[Place]:
         """The calls of `RoPE::forward`. The nearest declaration of a name, through the includes, gives its type."""
@@ -124,33 +119,10 @@ class CppTree:
 
     def _holding(self, names: set[str]) -> Iterator[tuple[str, str, Tokens]]:
         for path in self._paths if names else ():
-            text = self._text(path)
+            text = text_of(path)
             is_named = any(name in text for name in names) if len(names) < 32 else True
             if is_named and not names.isdisjoint(re.findall(r"\w+", text)):
                 yield path, text, tokenize(text)
-
-    def _text(self, path: str) -> str:
-        try:
-            return unix_lines(decode(read_bytes(path)).text) + "\n"
-        except UnreadableError:  # the scan has just read it
-            return ""
-
-    def _find_includes(self, path: str) -> list[str]:
-        found = []
-        for written in _INCLUDE.findall(self._text(path)):
-            beside = os.path.normpath(os.path.join(os.path.dirname(path), written))
-            named = self._named.get(os.path.basename(beside), [])
-            tail = os.sep + os.path.normpath(written)
-            found += [beside] if os.path.isfile(beside) else [each for each in named if each.endswith(tail)]
-        return found
-
-    def _reached(self, path: str) -> Iterator[str]:
-        """The file and all that it includes, the nearest first."""
-        seen, pending = {path}, deque([path])
-        while pending:
-            yield (path := pending.popleft())
-            pending.extend(each for each in self._includes(path) if each not in seen)
-            seen.update(self._includes(path))
 
 
 def _lines(text: str, offsets: Iterable[int]) -> Iterator[int]:

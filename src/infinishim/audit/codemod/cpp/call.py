@@ -10,9 +10,11 @@ from typing import NamedTuple
 from infinishim.audit.codemod.cpp.source import MEMBER_ACCESS, CppSource
 from infinishim.audit.codemod.fixer import decline
 from infinishim.audit.scan.cpp_lexer import END_OF_DIRECTIVE
+from infinishim.audit.text import count
 
 _REMARK = re.compile(r"(?:[ \t]*/\*(?:(?!\*/)[^\r\n])*\*/)*(?:[ \t]*//[^\r\n]*)?(?=[ \t]*[\r\n])")
 _OUTSIDE_TEMPLATE_ARGUMENTS = frozenset(("?", "|", "=", ";", ")"))
+_STARTS_A_CLAUSE = frozenset(("case", "default", "?", ":", ";", "{", "}"))
 _ACCESSORS = frozenset(("tensor", "value", "data", "get", "at", "size", "Tensor", ">"))
 """Calls whose results own no storage. The last closes the arguments of a cast or of `std::optional`."""
 
@@ -58,12 +60,17 @@ class CppCall:
             return False
         if source.token(before) == ")":
             return source.token(source.partner.get(before, 0) - 1) in ("if", "constexpr", "for", "while")
+        if source.token(before) == ":":
+            earlier = (source.token(at) for at in range(before - 1, before - 32, -1))
+            return next(filter(_STARTS_A_CLAUSE.__contains__, earlier), "") in ("case", "default")
         return source.token(before) in (";", "{", "}", "else", "do")
 
     @property
     def stands_in_block(self) -> bool:
-        """So that more statements may be put before it."""
-        return self.is_statement and self.source.token(self._before()) in (";", "{", "}")
+        """So that more statements may be put before it. A pragma, such as OpenMP's, binds to one statement."""
+        source, before = self.source, self._before()
+        is_bound = "#pragma" in source.tokens[max(before, 0) : self.first]
+        return self.is_statement and source.token(before) in (";", "{", "}") and not is_bound
 
     @property
     def ends_block(self) -> bool:
@@ -117,7 +124,8 @@ def read_call(source: CppSource, first: int, counts: Sequence[int], longest: flo
     if macro := next((each[0] for each in words if each and len(each[0]) > 1 and each[0].isupper()), None):
         raise decline("macro", f"{macro} seems to stand for several arguments; needs them spelled out")
     seen = len(ends) - 1 if closing > opening + 1 else 0
-    raise decline("signature", f"it has {seen} arguments; needs {' or '.join(map(str, counts))}", "correct the call")
+    needed = " or ".join(map(str, counts))
+    raise decline("signature", f"it has {count(seen, 'argument')}; needs {needed}", "correct the call")
 
 
 def _commas(source: CppSource, opening: int, closing: int, templates: bool) -> list[int]:
@@ -132,9 +140,9 @@ def _commas(source: CppSource, opening: int, closing: int, templates: bool) -> l
         elif token == "<" and templates and source.tokens[at - 1].isidentifier():
             angles.append(len(commas))
         elif token == ">" and angles:
-            count = angles.pop()
+            before = angles.pop()
             if source.tokens[at + 1] in ("(", "{", "::", ">", ",", ")"):
-                del commas[count:]
+                del commas[before:]
         elif token in _OUTSIDE_TEMPLATE_ARGUMENTS:
             angles.clear()
         at = max(source.partner.get(at, at), at) + 1

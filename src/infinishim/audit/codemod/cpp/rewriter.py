@@ -179,10 +179,10 @@ class _FileRewrite:
         for at in range(call.opening, call.closing) if (dependent := source.block_of[call.first].dependent) else ():
             if source.tokens[at] in dependent and source.tokens[at - 1] not in MEMBER_ACCESS:
                 raise decline("template", f"{source.tokens[at]} depends on a template's type; needs the exact types")
-        config = call.words(draft.arguments["config"])[-1] if "$config" in draft.templates else None
-        if config in source.configured_around(call.first):
-            message = f"{config} selects an implementation, and the new operator numbers its own; needs 0"
-            raise decline("implementation-index", message)
+        for word in call.words(draft.arguments["config"]) if "$config" in draft.templates else ():
+            if word.isidentifier() and source.is_configured(word, call.first):
+                message = f"{word} selects an implementation, and the new operator numbers its own; needs 0"
+                raise decline("implementation-index", message)
         for name in draft.dropped():
             span = draft.arguments[name].span
             if source.has_comment(source.offsets[span[0]], source.end(span[-1])):

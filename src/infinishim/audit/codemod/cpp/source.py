@@ -3,13 +3,13 @@
 import bisect
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from infinishim.audit.scan.cpp_lexer import END_OF_DIRECTIVE, tokenize
-from infinishim.audit.scan.cpp_scopes import class_head
+from infinishim.audit.scan.cpp_scopes import class_head, function_name
 
 MEMBER_ACCESS = (".", "->", "::")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -194,16 +194,28 @@ class CppSource:
             block.facts["names"] = {self.tokens[each] for each in span if self.token(each - 1) not in MEMBER_ACCESS}
         return block.facts["names"]
 
-    def configured_around(self, at: int) -> set[str]:
-        """The variables on which that function selects an implementation other than 0."""
+    def is_configured(self, name: str, at: int) -> bool:
+        """Whether, at a token, this variable or function may give a config with an implementation other than 0."""
         block = self.block_of[at].function or self.block_of[at]
-        if "configured" not in block.facts:
-            block.facts["configured"] = {
-                self.token(each - 2)
-                for each in range(block.head, block.stop)
-                if self.tokens[each] == "set_implementation_index" and self.tokens[each + 2 : each + 4] != ["0", ")"]
+        if "fresh" not in block.facts:
+            block.facts["fresh"] = {
+                self.token(each + 1)
+                for each in range(block.opening + 1, block.stop)
+                if self.tokens[each] == "Config" and "".join(self.tokens[each + 2 : each + 5]).startswith((";", "{};"))
             }
-        return block.facts["configured"]
+        places = self._configured.get(name, ())
+        return block in places if name in block.facts["fresh"] else bool(places)
+
+    @cached_property
+    def _configured(self) -> dict[str, set[Block]]:
+        """The variables that select an implementation other than 0, and the functions that do, with where."""
+        found: dict[str, set[Block]] = defaultdict(set)
+        for at, token in enumerate(self.tokens):
+            if token == "set_implementation_index" and self.tokens[at + 2 : at + 4] != ["0", ")"]:
+                block = self.block_of[at].function or self.block_of[at]
+                for name in (self.token(at - 2), *function_name(self.tokens[block.head : max(block.opening, 0)])[-1:]):
+                    found[name].add(block)
+        return found
 
 
 def _dependent(head: list[str], known: frozenset[str]) -> frozenset[str]:

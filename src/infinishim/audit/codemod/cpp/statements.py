@@ -46,7 +46,7 @@ class Replacement:
         """Only the callee changes, so this can stand anywhere, and temporaries last through the call."""
         draft, source = self._draft, self._source
         named = zip(draft.arguments, draft.name(list(draft.arguments)), strict=True)
-        dropped = draft.dropped()
+        dropped = [] if self._guard else draft.dropped()
         parameters = [f"const {kind} &{'' if name in dropped else draft.names[name]}" for name, (kind, _) in named]
         if self._guard:
             names = [draft.names[name] for name in draft.arguments]
