@@ -107,7 +107,8 @@ def rope(rng, wrong):
     shape, positions = rng.choice([((3,), (3,)), ((3,), (1, 3)), ((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (1, 1))])
     x = torch.randn(*shape[:-1], shape[-1] + rng.choice([0, 1]), 2, 4)[..., : shape[-1], :, :]
     pos = torch.randint(5, positions).to(rng.choice([torch.int32, torch.int64])) + 5 * wrong
-    return {"x": x, "out": torch.ones(x.shape), "pos": pos, "sin": torch.randn(5, 2), "cos": torch.randn(5, 2)}
+    sin, cos = torch.randn(2, 5, 2).to(rng.choice([torch.float32, torch.float16, torch.bfloat16]))
+    return {"x": x, "out": torch.ones(x.shape), "pos": pos, "sin": sin, "cos": cos}
 
 
 def sample(rng, wrong):
@@ -208,6 +209,10 @@ SCOPES = [
     "class C$:\n BODY\ndef run$(): log.see('class', sorted(set(vars(C$)) - {'f$'}))",
     "def run$():\n BODY\n log.see('locals', sorted(locals()))",
     "def run$(torch=torch, len=len, int=int, result='mine', q='mine'):\n BODY\n log.see('kept', result)",
+    "def go$():\n BODY\ndef run$():\n try:\n  go$()\n except ValueError as error:\n  log.see('caller', error)",
+    "import infini.ops as n$\ndef new$(): log.see('new', n$.NEW)\ndef old$():\n BODY\n"
+    "def run$():\n try:\n  new$()\n except AttributeError:\n  old$()",
+    "from infinishim.routing import policy\ndef run$():\n with policy(providers=['fa2']):\n  BODY",
 ]
 HOLDERS = [  # of the operators, by an object
     "class C$:\n def __init__(self):\n  self.ops = ops\n def go(self):\n  BODY\nrun$ = C$().go",

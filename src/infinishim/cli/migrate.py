@@ -1,7 +1,9 @@
 """`infinishim migrate`: rewrite legacy calls as upstream's canonical ones."""
 
 import gc
+import os
 import sys
+from collections import defaultdict
 from typing import Annotated
 
 import typer
@@ -18,7 +20,7 @@ from infinishim.cli.audit import Excludes, Ledgers, Paths
 from infinishim.cli.usage import bad_input, fail
 from infinishim.core.writing import sweep_beside, write_all
 from infinishim.recorder.reading import read_with_native
-from infinishim.routing.catalogue import kernel_on, platform_named, whereabouts
+from infinishim.routing.catalogue import PLATFORMS, Entry, availability, kernel_on, platform_named, whereabouts
 
 
 def command(
@@ -45,17 +47,42 @@ def command(
         options = Options(guard, None if platform is None else platform_named(platform), unsafe_fixes)
         reading = read_with_native(*ledger) if ledger else None
         audit = join(scan(paths, exclude or ()), reading, TARGET if reading and reading.records else None)
-        migration = plan(audit, options)
+        migration = plan(audit, options, reading.records if reading else ())
         if write:
             sweep_beside(audit.scan.paths)
             changes = migration.changes.items()
             write_all({path: each.after for path, each in changes}, {path: each.before for path, each in changes})
     if not write:
         for path, change in migration.changes.items():
-            typer.echo(change.diff(shown(path, audit.root)), nl=False)
+            typer.echo(change.diff(_name_in_diff(path, audit.root)), nl=False)
     _list_outcomes(migration, audit, options, write)
     if check and migration.changes:
         raise typer.Exit(1)
+
+
+def _name_in_diff(path: str, root: str) -> str:
+    """That of the file itself, as `git apply` follows no link."""
+    return os.path.relpath(os.path.realpath(path), os.path.realpath(root)).replace(os.sep, "/")
+
+
+def _platform_notes(entries: set[Entry], platform: str | None) -> tuple[str, list[str]]:
+    """A title, and a line for each replacement that there is something to say of."""
+    places: dict[str, set[str]] = defaultdict(set)
+    for entry in entries:
+        if entry.successor:
+            places[entry.successor].update(availability(entry.twin.name) if entry.twin else ())
+    lines = []
+    for name, of_legacy in sorted(places.items()):
+        if platform is None:
+            lost = ", ".join(each for each in PLATFORMS if each in of_legacy and not kernel_on(name, each))
+            lines.append(
+                f"{name}: {whereabouts(name)}" + (f". Not {lost}, where the old operator runs" if lost else "")
+            )
+        elif (kernel := kernel_on(name, platform)) and kernel.option:
+            lines.append(f"{name}: {kernel.option}")
+    if platform is None:
+        return "Where upstream has the replacements (--platform keeps to one)", lines
+    return f"What the build for {platform} needs", lines
 
 
 def _list_outcomes(migration: Migration, audit: Audit, options: Options, written: bool) -> None:
@@ -78,14 +105,7 @@ def _list_outcomes(migration: Migration, audit: Audit, options: Options, written
                     out.line(f"      {line}".rstrip())
             elif note:
                 out.details([f"{label} {note}"])
-    operators = sorted({site.entry.successor for site, *_ in migration.outcomes if site.entry.successor})
-    if options.platform is None:
-        places = [f"{name}: {whereabouts(name)}" for name in operators]
-        out.section("Where upstream has the replacements (--platform keeps to one)", places)
-    else:
-        kernels = {name: kernel_on(name, options.platform) for name in operators}
-        needs = [f"{name}: {kernel.option}" for name, kernel in kernels.items() if kernel and kernel.option]
-        out.section(f"What the build for {options.platform} needs", needs)
+    out.section(*_platform_notes({site.entry for site, *_ in migration.outcomes}, options.platform))
     in_python = {str(site.entry.successor) for site, *_ in moved if site.file and site.file.is_python}
     out.section("Unreadable", [f"{shown(path, audit.root)}: {why}" for path, why in audit.unreadable])
     out.section("Notices", [*audit.notices, *migration.notices, *lacking(sorted(in_python))])

@@ -48,7 +48,7 @@ CALL_CODES = {
     "shared-positions": "Shares its positions across the batch",
     "in-place": "Rotates into another tensor",
     "missing-filter": "Leaves out top-k or top-p",
-    "policy": "Was sent to legacy by `providers=[]`",
+    "policy": "Was sent to legacy by the policy's `providers`",
     "last-resort": "Was sent to legacy because upstream's kernel beats plain torch",
 }
 """Why the router sends a call past a provider. A plugin may add codes of its own."""
@@ -86,7 +86,7 @@ SITE_CODES = {
     "tensor-type": "May pass tensors that are not torch's",
     "stream": "Names a stream on which the rewrite's own work would not run",
     "comment": "Has a comment inside text that the rewrite drops",
-    "handled": "Stands where its errors are caught, and its replacement fails in other ways",
+    "handled": "Has its errors or warnings caught, and its replacement gives others",
     "changes-results": "Has a rewrite that changes its results, which needs `--unsafe-fixes`",
     "rope-algo": "Computes its `algo`",
     "file": "Is in a file that cannot be rewritten",

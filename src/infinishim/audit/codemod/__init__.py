@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,15 @@ from infinishim.audit.scan import File
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes
 from infinishim.core.reasons import Reason
 from infinishim.routing.catalogue import missing_on
-from infinishim.routing.ledger.records import source_digest
+from infinishim.routing.ledger.records import Record, source_digest
 
 TARGET = "infiniops"
+
+_NO_PROVIDER = Reason(
+    "policy",
+    "no provider that the policy names took the call, and a canonical call cannot fall back; needs one that does",
+    'add "sdpa" to `providers`, and record again',
+)
 
 Rewriter = Callable[[File, str, list[Site], Options], tuple[list[Edit], list[Outcome]]]
 
@@ -32,12 +38,20 @@ class Migration:
     notices: list[str] = field(default_factory=list)
 
 
-def plan(audit: Audit, options: Options) -> Migration:
-    """What to rewrite, given an audit against `TARGET`. Nothing is written."""
+def plan(audit: Audit, options: Options, as_run: Iterable[Record] = ()) -> Migration:
+    """What to rewrite, given an audit against `TARGET`. Nothing is written.
+
+    Args:
+        as_run: The audit's records, with the routes that they really took.
+    """
     migration = Migration()
     candidates = defaultdict(list)
+    unserved = {(record.path, record.line, record.call) for record in as_run if _had_no_provider(record)}
     for site in audit.sites:
-        if reason := _objection(site, options):
+        fitting = (record for record in site.records if record.decision.route == "canonical")
+        if any((record.path, record.line, record.call) in unserved for record in fitting):
+            migration.outcomes.append(Outcome(site, (_NO_PROVIDER,)))
+        elif reason := _objection(site, options):
             migration.outcomes.append(Outcome(site, (reason,)))
         else:
             candidates[site.path].append(site)
@@ -70,6 +84,12 @@ def plan(audit: Audit, options: Options) -> Migration:
 
 class _Outside(UnreadableError):
     """Of a file that no one asked to have written."""
+
+
+def _had_no_provider(record: Record) -> bool:
+    """Whether it fell back because the policy names providers that refuse it, and not the one that takes any call."""
+    decision = record.decision
+    return decision.route == "legacy" and not record.native and {"canonical", "sdpa"}.isdisjoint(decision.refusals)
 
 
 def _objection(site: Site, options: Options) -> Reason | None:

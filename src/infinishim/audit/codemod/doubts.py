@@ -2,12 +2,20 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache, cached_property
 
-from infinishim.audit.codemod.facts import PACKAGES
+from infinishim.audit.codemod.facts import FALLBACK, PACKAGES
 from infinishim.audit.codemod.fixer import Declined, decline
-from infinishim.audit.codemod.handlers import LOOKUP_ERRORS, UNRELATED_ERRORS, ancestry, errors_caught, is_within
+from infinishim.audit.codemod.handlers import (
+    BROAD_ERRORS,
+    LOOKUP_ERRORS,
+    UNRELATED_ERRORS,
+    ancestry,
+    errors_caught,
+    function_around,
+    is_within,
+)
 from infinishim.audit.codemod.tree import Place, Tree
 from infinishim.audit.model import shown
 from infinishim.audit.scan.findings import LEGACY
@@ -18,7 +26,9 @@ from infinishim.routing.catalogue import OPS, Entry
 _TRIED = "tried"
 """The way to a call whose failure the rest of its function may make up for."""
 
-_TRIALS = LOOKUP_ERRORS | {"Exception", "BaseException"}
+_TRIALS = LOOKUP_ERRORS | BROAD_ERRORS
+_MISSING_NAME = frozenset({"AttributeError", "NameError"})
+_DEPRECATIONS = frozenset({"Warning", "DeprecationWarning", "InfiniLMDeprecationWarning", "LegacyFallbackWarning"})
 _SUCCESSORS = frozenset(str(entry.successor) for entry in LEGACY)
 
 
@@ -45,8 +55,13 @@ class Doubts:
                 f"{self._where(place)} may look for the operator by name, or replace it; needs to change with the call",
                 "rewrite both by hand or, if that line does neither, add `# infinishim: ignore` to it",
             )
-        if errors_caught(callee, self._names.parents) & {"AttributeError", "NameError"}:
-            raise decline("probed", "the code around it handles a missing name; needs to change with the call")
+        for error, who in self._catchers(callee):
+            if error in _MISSING_NAME:
+                raise decline("probed", f"{who} handles a missing name; needs to change with the call")
+            if error == FALLBACK:
+                raise decline("probed", f"{who} falls back on it after an error; needs to change with the call")
+            if error in _DEPRECATIONS:
+                raise decline("handled", f"{who} listens for warnings, and the replacement gives none")
         is_tried = errors_caught(callee, self._names.parents) & _TRIALS
         for branch, arm in (*self._arms(callee), (self._names.reads[callee].node, _TRIED if is_tried else None)):
             if self._successors.get((branch, str(entry.successor)), {arm}) != {arm}:
@@ -56,14 +71,24 @@ class Doubts:
                     "remove this branch when no build needs it",
                 )
 
-    def check_errors(self, call: ast.Call) -> None:
-        """For a rewrite under which a call that is wrong may fail in another way, or not at all."""
-        if caught := sorted(errors_caught(call, self._names.parents) - UNRELATED_ERRORS):
-            raise decline(
-                "handled",
-                f"the code around it catches {caught[0] or 'errors'}, and the replacement fails in other ways",
-                "move the call out of that block, or rewrite it by hand",
-            )
+    def check_errors(self, call: ast.Call, forgives: bool) -> None:
+        """For a rewrite under which a call that is wrong may fail in another way or, if it `forgives`, not at all."""
+        for error, who in self._catchers(call, ignored_in_callers=() if forgives else BROAD_ERRORS):
+            if error not in UNRELATED_ERRORS:
+                raise decline(
+                    "handled",
+                    f"{who} catches {error or 'errors'}, and the replacement fails in other ways",
+                    "move the call out of that block, or rewrite it by hand",
+                )
+
+    def _catchers(self, node: ast.AST, ignored_in_callers: Container[str] = ()) -> Iterator[tuple[str, str]]:
+        """Each error that is caught around the node, or around a call of its function, and by whom."""
+        for error in sorted(errors_caught(node, self._names.parents)):
+            yield error, "the code around it"
+        if function := function_around(node, self._names.parents):
+            for error, place in sorted(self._tree.trials(self._path, function).items()):
+                if error not in ignored_in_callers:
+                    yield error, f"the caller at {self._where(place)}"
 
     def _where(self, place: Place) -> str:
         return shown(place.path, self._root) + (f":{place.line}" if place.line else ", which cannot be parsed,")

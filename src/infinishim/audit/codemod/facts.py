@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from infinishim.audit.codemod.document import without_numbers
-from infinishim.audit.codemod.handlers import LOOKUP_ERRORS, errors_caught
+from infinishim.audit.codemod.handlers import (
+    BROAD_ERRORS,
+    LOOKUP_ERRORS,
+    errors_answered,
+    errors_caught,
+    function_around,
+)
 from infinishim.audit.scan.findings import EXCUSE, LEGACY
 from infinishim.audit.scan.python import parse
 from infinishim.audit.scan.python_names import Names, imported, last_word
@@ -19,7 +25,14 @@ ANY = "*"
 UNKNOWN = "?"
 """For an owner that may be any object, a module included."""
 
+FALLBACK = "fallback"
+"""In place of an error, for a function that is called because other code has failed."""
+
 Key = TypeVar("Key")
+
+CORE_TENSORS = "infinicore"
+OWN_TENSORS = "data_ptr"
+"""Of a class that has only what InfiniOps asks of a tensor. Each kind is a word that its maker holds."""
 
 PACKAGES = MODULES - set(SPELLINGS)
 
@@ -51,10 +64,12 @@ class Facts:
         probed: What it tests for.
         spelled: The deprecated names that it writes down, other than to use the operator.
         attributes: The attributes that it sets, on any object, to something else than a module of operators.
+        tried: For each function that it calls, the errors that it catches around the call.
         taken: What it reads.
         stars: The last words of the modules that it imports whole.
         imported: Every word of the modules that it imports.
         globals: What its top-level names are imported as; "" for those that are not.
+        tensors: The kinds of tensor that it makes besides torch's: `CORE_TENSORS` and `OWN_TENSORS`.
     """
 
     def __init__(self, text: str, stem: str) -> None:
@@ -62,11 +77,12 @@ class Facts:
         self.probed: dict[Touch, int] = {}
         self.spelled: dict[str, int] = {}
         self.attributes: dict[str, int] = {}
+        self.tried: dict[str, dict[str, int]] = {}
         self.taken: set[Touch] = set()
         self.stars: set[str] = set()
         self.imported: set[str] = set()
         self.globals: dict[str, set[str]] = {}
-        self.makes_core_tensors = False
+        self.tensors: set[str] = set()
         _Reader(self, text, stem).read()
 
 
@@ -92,7 +108,11 @@ class _Reader:
                 facts.taken.add(Touch(module.rpartition(".")[2], name))
         for name, bindings in names.module.bindings.items():
             facts.globals[name] = {each.value if isinstance(each.value, str) else "" for each in bindings}
-        facts.makes_core_tensors = any(map(_MAKES_CORE_TENSORS.search, self._imports))
+        if any(map(_MAKES_CORE_TENSORS.search, self._imports)):
+            facts.tensors.add(CORE_TENSORS)
+        for node in self._parents:
+            if isinstance(node, ast.Call):
+                self._trial(node)
         for node in self._parents:
             if isinstance(node, ast.Attribute):
                 self._attribute(node)
@@ -110,6 +130,17 @@ class _Reader:
         if line not in self._excused:
             for key in keys:
                 table[key] = min(table.get(key, line), line)
+
+    def _trial(self, call: ast.Call) -> None:
+        errors = errors_caught(call, self._parents)
+        if errors_answered(call, self._parents) & (LOOKUP_ERRORS | BROAD_ERRORS):
+            errors.add(FALLBACK)
+        if errors and (name := last_word(call.func)):
+            self._note(self._facts.tried.setdefault(name, {}), errors, call)
+
+    def _may_be_missing(self, node: ast.AST) -> bool:
+        by_callers = self._facts.tried.get(function_around(node, self._parents), ())
+        return not LOOKUP_ERRORS.isdisjoint([*errors_caught(node, self._parents), *by_callers])
 
     def _replace(self, owners: Iterable[str], names: Iterable[str], node: ast.AST) -> None:
         names = list(names)
@@ -156,9 +187,10 @@ class _Reader:
         for dotted in self._dotted(node.value):
             if dotted not in MODULES:
                 facts.taken.add(Touch(dotted.rpartition(".")[2] or UNKNOWN, node.attr))
-            elif node.attr in _SUCCESSORS and errors_caught(node, self._parents) & LOOKUP_ERRORS:
+            elif node.attr in _SUCCESSORS and self._may_be_missing(node):
                 self._note(facts.probed, [Touch(dotted.rpartition(".")[2], node.attr)], node)
-            facts.makes_core_tensors |= bool(dotted and _MAKES_CORE_TENSORS.search(f"{dotted}.{node.attr}"))
+            if dotted and _MAKES_CORE_TENSORS.search(f"{dotted}.{node.attr}"):
+                facts.tensors.add(CORE_TENSORS)
 
     def _is_given_a_package(self, target: ast.AST) -> bool:
         statement = self._parents[target]
@@ -171,6 +203,8 @@ class _Reader:
         for statement in node.body:
             if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 self._note(self._facts.attributes, [statement.name], statement)
+                if statement.name == OWN_TENSORS and "Tensor" not in map(last_word, node.bases):
+                    self._facts.tensors.add(OWN_TENSORS)
                 continue
             for each in ast.walk(statement):
                 if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):

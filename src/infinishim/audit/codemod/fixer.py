@@ -94,11 +94,18 @@ class Canonical:
     """It takes any kind of tensor, but may launch on torch's current stream."""
     fails_alike: bool = False
     """A call that is wrong raises what the legacy call raised."""
+    forgives: bool = False
+    """It runs some calls that the legacy operator refused, and no ledger shows that there are none."""
     note: str = ""
     """For whoever reviews it."""
 
     def spells(self, word: str) -> bool:
         return any(word in str(text) for text in (*self.arguments.values(), *self.made.values(), *self.after))
+
+    @property
+    def uses_methods(self) -> bool:
+        """Of the legacy call's tensors, which InfiniOps itself never asked for."""
+        return self.uses_torch or self.spells("\0.")
 
 
 class Fixer(NamedTuple):

@@ -17,7 +17,10 @@ UNRELATED_ERRORS = frozenset(
 )
 """No operator raises one of these for its arguments."""
 
+BROAD_ERRORS = frozenset({"Exception", "BaseException"})
+
 _CATCHERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_LISTENERS = ("warns", "deprecated_call", "assertWarns", "assertWarnsRegex")
 
 
 def ancestry(node: ast.AST, parents: Parents) -> Iterator[tuple[ast.AST, ast.AST]]:
@@ -25,6 +28,12 @@ def ancestry(node: ast.AST, parents: Parents) -> Iterator[tuple[ast.AST, ast.AST
     while node in parents and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         yield node, parents[node]
         node = parents[node]
+
+
+def function_around(node: ast.AST, parents: Parents) -> str:
+    """Its name; empty at the top level."""
+    outermost = [node, *(parent for _, parent in ancestry(node, parents))][-1]
+    return getattr(outermost, "name", "")
 
 
 def is_within(child: ast.AST, block: list[ast.stmt]) -> bool:
@@ -36,7 +45,10 @@ def is_within(child: ast.AST, block: list[ast.stmt]) -> bool:
 
 
 def errors_caught(node: ast.AST, parents: Parents) -> set[str]:
-    """By the last words of their names. A handler that only cleans up and raises again catches nothing."""
+    """By the last words of their names, and "Warning" if warnings are collected.
+
+    A handler that only cleans up and raises again catches nothing.
+    """
     kinds: list[ast.expr | None] = []
     for child, parent in ancestry(node, parents):
         if hasattr(parent, "handlers") and is_within(child, parent.body):  # type: ignore[attr-defined]
@@ -44,13 +56,29 @@ def errors_caught(node: ast.AST, parents: Parents) -> set[str]:
         elif isinstance(parent, ast.With | ast.AsyncWith) and isinstance(child, ast.stmt):
             calls = [item.context_expr for item in parent.items if isinstance(item.context_expr, ast.Call)]
             kinds += [arg for call in calls if last_word(call.func) in _CATCHERS for arg in call.args]
+            kinds += [ast.Name("Warning")] * any(map(_collects_warnings, calls))
         elif isinstance(parent, ast.Call) and last_word(parent.func) in _CATCHERS and child is not parent.func:
             kinds += parent.args[:1]
+    return _named(kinds)
+
+
+def errors_answered(node: ast.AST, parents: Parents) -> set[str]:
+    """Those whose handlers hold the node."""
+    handlers = (parent for _, parent in ancestry(node, parents) if isinstance(parent, ast.ExceptHandler))
+    return _named([handler.type for handler in handlers if not _only_cleans_up(handler)])
+
+
+def _named(kinds: list[ast.expr | None]) -> set[str]:
     return {last_word(each) if each else "BaseException" for kind in kinds for each in getattr(kind, "elts", [kind])}
+
+
+def _collects_warnings(call: ast.Call) -> bool:
+    verb = last_word(call.func)
+    return verb in _LISTENERS or (verb == "catch_warnings" and any(each.arg == "record" for each in call.keywords))
 
 
 def _only_cleans_up(handler: ast.ExceptHandler) -> bool:
     last = handler.body[-1]
-    is_broad = handler.type is None or last_word(handler.type) in ("Exception", "BaseException")
-    leaves = any(isinstance(each, ast.Return | ast.Break | ast.Continue) for each in ast.walk(handler))
-    return is_broad and not handler.name and isinstance(last, ast.Raise) and last.exc is None and not leaves
+    is_broad = handler.type is None or last_word(handler.type) in BROAD_ERRORS
+    raises_again = is_broad and not handler.name and isinstance(last, ast.Raise) and last.exc is None
+    return raises_again and not any(isinstance(n, ast.Return | ast.Break | ast.Continue) for n in ast.walk(handler))

@@ -10,6 +10,7 @@ from functools import cached_property
 from infinishim.audit.codemod.change import edited
 from infinishim.audit.codemod.document import Document, without_numbers
 from infinishim.audit.codemod.doubts import Doubts
+from infinishim.audit.codemod.facts import CORE_TENSORS, OWN_TENSORS
 from infinishim.audit.codemod.fixer import FIXERS, UNKNOWN, Arg, Canonical, Declined, Fixer, decline
 from infinishim.audit.codemod.handlers import ancestry
 from infinishim.audit.codemod.imports import Imports
@@ -119,7 +120,7 @@ class Module:
         args = fixer.bind(call)
         canonical = self._canonical(fixer, args, site)
         if not canonical.fails_alike:
-            self._doubts.check_errors(call)
+            self._doubts.check_errors(call, canonical.forgives)
         notes = [changes and f"results change: {changes}", canonical.note]
         if entry.kind == "entry-point" and not canonical.through_helper:
             notes.append(self._check_out(args.get("out")))
@@ -168,6 +169,8 @@ class Module:
                 raise decline("rope-algo", f"{name} is not known to be infinicore's constant; needs to be")
         if canonical.uses_torch and self._may_hold_core_tensors:
             raise decline("tensor-type", "this module may pass infinicore tensors; the rewrite needs torch's")
+        if canonical.uses_methods and self._tree.may_hold(OWN_TENSORS, self._path):
+            raise decline("tensor-type", "this module may pass the project's own tensors; the rewrite needs torch's")
         if not stream or not stream.node:
             return canonical
         is_current = "current_stream(" in self._document.source(stream.node) or stream.value in (0, None)
@@ -181,7 +184,7 @@ class Module:
     @cached_property
     def _may_hold_core_tensors(self) -> bool:
         tops = {dotted.partition(".")[0] for each in self._scan.names.imports for _, dotted in imported(each)}
-        return (CORE in tops and "torch" not in tops) or self._tree.may_hold_core_tensors(self._path)
+        return (CORE in tops and "torch" not in tops) or self._tree.may_hold(CORE_TENSORS, self._path)
 
 
 def _may_be_none(out: ast.expr, names: Names) -> bool:

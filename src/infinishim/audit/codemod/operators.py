@@ -130,9 +130,12 @@ def _rotate(x: Arg, pos_ids: Arg, sin: Arg, cos: Arg, halves: object, out: Arg, 
     in_place = is_same and all(map(_turns_in_place, seen))
     query = out if in_place else Arg("rotated")
     positions = f"{pos_ids}.long().squeeze(0).expand({query}.shape[:-2]).contiguous()"
+    # On a CPU, autocast refuses to join tables of the other half precision.
+    is_half = any(table.itemsize == 2 and table.device == "cpu" for call in seen for table in call.tensors[2:4])
+    tables = f"{cos}.float(), {sin}.float()" if is_half else f"{cos}, {sin}"
     arguments = {
         "positions": pos_ids if all(map(_has_canonical_positions, seen)) else positions, "query": query, "key": None,
-        "cos_sin_cache": f"torch.cat([{cos}, {sin}], dim=-1)", "head_size": f"{query}.shape[-1]", "is_neox": halves,
+        "cos_sin_cache": f"torch.cat([{tables}], dim=-1)", "head_size": f"{query}.shape[-1]", "is_neox": halves,
     }  # fmt: skip
     note = "both tables are copied on each call; join them once, where they are built"
     call = Canonical(arguments, 2, reads_early=True, uses_torch=True, note=note)
@@ -184,7 +187,7 @@ def top_k_top_p_sample(*, logits: Arg, k: Arg = _NONE, p: Arg = _NONE, seed: Arg
 
 @fixer("infini.ops.topksoftmax_infinilm")
 def topksoftmax(*, input: Arg, topk: Arg, norm: Arg, values: Arg, indices: Arg) -> Canonical:
-    shape = f"{indices}.shape" if topk.is_inert else f"({indices}.shape[0], {topk})"
+    shape = f"{indices}.shape" if topk.value is not UNKNOWN else f"({indices}.shape[0], {topk})"
     arguments = {
         "gating_output": input, "renormalize": norm, "topk_weights": values, "topk_indices": indices,
         "token_expert_indices": f"{indices}.new_empty({shape})",
@@ -197,9 +200,10 @@ def gelu(*, input: Arg, approximate: Arg, out: Arg) -> Canonical:
     if approximate.value not in (UNKNOWN, "", "none"):
         raise decline("signature", f'approximate is {approximate.value!r}; needs "none" or ""', "correct the call")
     exact = f'{approximate} or "none"' if approximate.value is UNKNOWN else approximate.value and approximate
-    return Canonical(
-        {"input": input, "approximate": exact or '"none"', "out": out}, fails_alike=approximate.value is not UNKNOWN
-    )
+    arguments = {"input": input, "approximate": exact or '"none"', "out": out}
+    if approximate.value is UNKNOWN:
+        return Canonical(arguments, forgives=True, note='gelu takes "tanh", which the legacy operator refused')
+    return Canonical(arguments, fails_alike=True)
 
 
 @fixer("infini.ops.gelutanh_infinilm")
@@ -209,9 +213,8 @@ def gelutanh(*, input: Arg, out: Arg) -> Canonical:
 
 @fixer("infini.ops.rearrange_infinilm")
 def rearrange(*, input: Arg, out: Arg) -> Canonical:
-    return Canonical(
-        {"src": input, "non_blocking": False, "out": out}, note="copy broadcasts an input that rearrange refused"
-    )
+    arguments = {"src": input, "non_blocking": False, "out": out}
+    return Canonical(arguments, forgives=True, note="copy broadcasts an input that rearrange refused")
 
 
 @fixer("infini.ops.zeros_infinilm")

@@ -14,7 +14,7 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from infinishim.audit.codemod.facts import ANY, UNKNOWN, Facts, Touch
+from infinishim.audit.codemod.facts import ANY, OWN_TENSORS, UNKNOWN, Facts, Touch
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.notebook import python_in
 from infinishim.audit.scan.source import UnreadableError
@@ -55,7 +55,9 @@ class Tree:
         self._takers = cache(self._find_takers)
         self._neighbours = cache(self._find_neighbours)
         self._is_starred = cache(self._find_star)
-        self._is_near_core_tensors = cache(self._find_core_tensors)
+        self._beside_tensors = cache(self._find_makers_and_their_importers)
+        self._is_given_tensors = cache(self._find_giver)
+        self._trials = cache(self._find_trials)
         self.spelling = cache(self._find_spelling)
         self.setter = cache(self._find_setter)
         self.may_rebind = cache(self._may_rebind)
@@ -87,9 +89,14 @@ class Tree:
             found += [table[key] for key in wanted if key in table]
         return min(found, default=None)
 
-    def may_hold_core_tensors(self, path: str) -> bool:
-        """Whether the module makes infinicore's tensors, or is named beside one that does."""
-        return path in self._beside_core_tensors or self._is_near_core_tensors(stem_of(path))
+    def trials(self, path: str, function: str) -> dict[str, Place]:
+        """The errors that are caught around calls of a function, in its module and in those that name that module."""
+        own = facts.tried.get(function, {}) if (facts := self._facts(path)) else {}
+        return self._trials(stem_of(path), function) | {error: Place(path, line) for error, line in own.items()}
+
+    def may_hold(self, kind: str, path: str) -> bool:
+        """Whether the module makes tensors of this kind, or is named beside one that does."""
+        return path in self._beside_tensors(kind) or self._is_given_tensors(kind, stem_of(path))
 
     @cached_property
     def records_graphs(self) -> bool:
@@ -98,7 +105,8 @@ class Tree:
     @cached_property
     def _index(self) -> dict[bytes, set[str]]:
         """The files that hold each word that can be asked about."""
-        wanted = [*_LIBRARIES, *_TAMPERING, _RECORDS_GRAPHS, *(entry.name for entry in ENTRIES), *self._by_stem]
+        wanted = [*_LIBRARIES, *_TAMPERING, _RECORDS_GRAPHS, OWN_TENSORS, *(entry.name for entry in ENTRIES)]
+        wanted += self._by_stem
         wanted += ["\n".join(file.lines) for file in self._scan.files.values() if file.is_python]
         vocabulary = {word for text in wanted for words in _words(text) for word in words}
         index = defaultdict(set)
@@ -146,6 +154,13 @@ class Tree:
     def _find_neighbours(self, stem: str, word: str) -> dict[Touch, Place]:
         return self._touches(self._holding(stem) & self._holding(word))
 
+    def _find_trials(self, stem: str, function: str) -> dict[str, Place]:
+        found: dict[str, Place] = {}
+        for path, facts in self._each(self._holding(stem) & self._holding(function)):
+            for error, line in facts.tried.get(function, {}).items() if stem in facts.imported else ():
+                found.setdefault(error, Place(path, line))
+        return found
+
     def _find_takers(self, stem: str, name: str) -> set[str]:
         keys = {Touch(stem, name), Touch(UNKNOWN, name)}
         paths = self._holding(stem) & self._holding(name)
@@ -182,9 +197,8 @@ class Tree:
                 pending += facts.stars - seen
         return False
 
-    @cached_property
-    def _beside_core_tensors(self) -> set[str]:
-        makers = {path for path, facts in self._each(self._holding("infinicore")) if facts.makes_core_tensors}
+    def _find_makers_and_their_importers(self, kind: str) -> set[str]:
+        makers = {path for path, facts in self._each(self._holding(kind)) if kind in facts.tensors}
         return makers | {path for stem in set(map(stem_of, makers)) for path in self._importers(stem)}
 
     def _importers(self, stem: str) -> Iterator[str]:
@@ -192,6 +206,6 @@ class Tree:
             if stem in facts.imported:
                 yield path
 
-    def _find_core_tensors(self, stem: str) -> bool:
-        each = self._each(self._holding(stem) & self._beside_core_tensors)
+    def _find_giver(self, kind: str, stem: str) -> bool:
+        each = self._each(self._holding(stem) & self._beside_tensors(kind))
         return any(stem in facts.imported for _, facts in each)
