@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from infinishim.cache import CacheFullError, HybridCache, plan_capacity
+from infinishim.canonical import flash_attn_with_kvcache, reshape_and_cache_flash
 from support import DEVICE
 from support.configs import PLAIN, SMALL_HYBRID
 
@@ -29,6 +30,59 @@ def test_planned_bytes_equal_allocated_bytes(tp_size, conv, ssm, kv):
     assert sum(x.untyped_storage().nbytes() for x in states) == plan.state_bytes
     assert sum(x.untyped_storage().nbytes() for x in pages) == plan.num_blocks * plan.block_bytes
     assert 0 <= SETTINGS["memory_bytes"] - plan.total_bytes < plan.block_bytes
+
+
+@pytest.mark.parametrize("latent", [False, True], ids=["plain", "latent"])
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.float16, "auto"), (torch.float8_e4m3fn, "fp8"), (torch.int8, "int8")]
+)
+def test_pools_and_scales_serve_the_canonical_write_and_decode(dtype, name, latent):
+    config = PLAIN | ({"kv_lora_rank": 32, "qk_rope_head_dim": 16} if latent else {"head_dim": 16})
+    cache = cache_of(config, dtype=dtype)
+    storages = {
+        pool.untyped_storage().data_ptr(): pool.untyped_storage().nbytes() for at in (0, 1) for pool in cache.kv(at)
+    }
+    assert sum(storages.values()) == cache.capacity.total_bytes
+
+    k_cache, v_cache = (pool.transpose(1, 2) for pool in cache.kv(1))
+    k_scale, v_scale = cache.scales(1)
+    if name != "auto":
+        k_scale.fill_(0.25)
+        v_scale.fill_(0.5)
+        assert (k_scale is v_scale) == latent
+        assert cache.scales(0)[0].tolist() == [1.0] * k_cache.shape[2]
+    k = torch.randint(-4, 5, (7, *k_cache.shape[2:])).to(DEVICE, torch.float16) / 2  # every cache holds these exactly
+    v, q = k[..., :32] if latent else k.flip(0), torch.randn(1, 1, 4, k.shape[2]).to(k)
+    cache.add("a")
+    step = cache.extend({"a": 7})
+    scales = torch.ones(2, 1, device=DEVICE) if name == "auto" else (k_scale, v_scale)
+    reshape_and_cache_flash(k, v, step.slot_mapping, *scales, name, k_cache, v_cache)
+    out = flash_attn_with_kvcache(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens=step.seq_lens,
+        block_table=step.block_tables,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double().transpose(1, 2) for x in (q, k[None], v[None])), enable_gqa=True
+    )
+    torch.testing.assert_close(out.double(), expected.transpose(1, 2), atol=5e-3, rtol=5e-3)
+
+
+def test_layers_of_different_sizes_get_their_own_pools():
+    config = {
+        "model_type": "mimo_v2_flash",
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "sliding_attention"],
+    }
+    cache = cache_of(config, memory_bytes=2**16)
+    assert [[pool.shape[1::2] for pool in cache.kv(at)] for at in (0, 1)] == [
+        [(4, 192), (4, 128)],
+        [(8, 192), (8, 128)],
+    ]
 
 
 def test_step_describes_new_tokens_in_the_order_given():

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from infinishim.cache import plan_capacity
 from infinishim.cli.main import build
-from support.configs import PLAIN, QWEN3_NEXT_80B, SMALL_HYBRID
+from support.configs import DEEPSEEK_V3, PLAIN, QWEN3_NEXT_80B, SMALL_HYBRID
 
 SETTINGS = {"memory_bytes": 16 * 2**30, "state_slots": 258, "block_size": 128, "dtype": torch.bfloat16}
 
@@ -65,6 +65,17 @@ def test_kv_channels_is_the_head_size_where_head_dim_is_missing():
     assert plan(PLAIN | {"kv_channels": 128}) == plan(PLAIN | {"head_dim": 128}) != plan(PLAIN)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, "fp8", torch.int8])
+def test_8_bits_halve_the_blocks_and_leave_the_states_in_the_models_dtype(dtype):
+    assert plan(dtype=dtype) == (4440, 3145728 // 2, 10195697664)
+    assert plan(SMALL_HYBRID | {"dtype": "float32"}, dtype=dtype)[2] == plan(SMALL_HYBRID, dtype="float32")[2]
+
+
+@pytest.mark.parametrize("tp_size", [1, 8])
+def test_latent_cache_is_one_head_on_every_rank_and_holds_no_values_of_its_own(tp_size):
+    assert plan(DEEPSEEK_V3, tp_size=tp_size)[1:] == (61 * 128 * 576 * 2, 0)
+
+
 def test_requests_are_limited_by_slots_or_by_blocks():
     capacity = plan_capacity(QWEN3_NEXT_80B, **SETTINGS)
     assert [capacity.max_requests(tokens) for tokens in (100, 1280, 1281, 10**6)] == [258, 222, 201, 0]
@@ -91,7 +102,8 @@ def test_requests_are_limited_by_slots_or_by_blocks():
         (QWEN3_NEXT_80B, {"ssm_dtype": torch.float32}, "needs at least 19938017280"),
         (QWEN3_NEXT_80B, {"state_slots": 0}, "state_slots is 0"),
         (PLAIN, {"block_size": 0}, "block_size is 0"),
-        (PLAIN, {"dtype": torch.int8}, "dtype is torch.int8"),
+        (PLAIN, {"dtype": torch.float8_e5m2}, "dtype is torch.float8_e5m2"),
+        (SMALL_HYBRID, {"ssm_dtype": "int8"}, "ssm_dtype is 'int8'"),
         ("config.json", {}, "needs the mapping"),
     ],
 )

@@ -54,8 +54,9 @@ def plan_capacity(
         memory_bytes: The budget for the cache on each rank.
         state_slots: Each running request of a hybrid model needs one.
         block_size: Tokens in a block.
-        dtype: Of keys, values and the conv state: a torch dtype or its name.
-        ssm_dtype: Of the SSM state. By default the config's `mamba_ssm_dtype`, or else `dtype`.
+        dtype: Of keys, values and the conv state: a torch dtype or its name. With `float8_e4m3fn` or `int8`, the
+            conv state has the config's dtype, or else bfloat16.
+        ssm_dtype: Of the SSM state. By default the config's `mamba_ssm_dtype`, or else the conv state's.
         tp_size: The ranks that share the heads.
 
     Raises:

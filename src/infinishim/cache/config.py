@@ -15,17 +15,6 @@ _EVERY_FOURTH = ("qwen3_next", "qwen3_5")
 """Model types in which every fourth layer is a full one unless the config says otherwise."""
 _MOST_LAYERS = 100_000
 
-# Reading such a model as a plain one would give a plausible, wrong plan.
-_UNSUPPORTED = {
-    "latent attention": ("kv_lora_rank",),
-    "another kind of recurrent layer": (
-        "mamba_d_state", "ssm_state_size", "state_size", "linear_attn_config", "attn_type_list", "conv_L_cache",
-        "lru_width",
-    ),
-    "layers that share or vary their keys and values": ("num_kv_shared_layers", "global_head_dim", "per_layer_config"),
-    "its own way to count key and value heads": ("multi_query", "num_kv_heads", "multi_query_group_num"),
-}  # fmt: skip
-
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int. A float passes if it has no fraction."""
@@ -45,19 +34,14 @@ def size(config: Config, key: str, default: int | None = None) -> int:
 
 
 def language_model(config: Config) -> Config:
-    """The part of a config that describes the decoder. It inherits the outer dtype if it names none."""
+    """The part of a config that describes the decoder. It inherits the outer dtype and type if it names none."""
     if not isinstance(config, Mapping):
         raise ValueError(f"config is {reprlib.repr(config)}; needs the mapping that a config.json holds")
     for nest in _NESTS:
         if isinstance(config.get(nest), Mapping):
             inner = language_model(config[nest])
-            return {**inner, "dtype": stated_dtype(inner) or stated_dtype(config)}
-    for feature, keys in _UNSUPPORTED.items():
-        for key in keys:
-            if config.get(key):
-                raise ValueError(
-                    f"the config has {key}, so the model has {feature}; needs ordinary attention or gated delta layers"
-                )
+            kind = inner.get("model_type") or config.get("model_type")
+            return {**inner, "model_type": kind, "dtype": stated_dtype(inner) or stated_dtype(config)}
     return config
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infinishim.cache.capacity import fit
 from infinishim.cache.config import Config, whole_number
-from infinishim.cache.layout import Slice, layout_of
+from infinishim.cache.layout import Layer, layout_of
 
 
 class CacheFullError(RuntimeError):
@@ -45,7 +45,7 @@ class _Holding(NamedTuple):
 class HybridCache:
     """Paged keys and values for a model's full layers, and state pools for its linear ones, on one rank.
 
-    It takes the arguments of `plan_capacity`, and allocates exactly what that plans. A request is any hashable
+    It takes the arguments of `plan_capacity`, and its pools are exactly what that plans. A request is any hashable
     id. A call that raises changes nothing. One thread at a time may use it.
 
     Attributes:
@@ -67,10 +67,9 @@ class HybridCache:
         self._layout = layout = layout_of(config, block_size, dtype, ssm_dtype, tp_size)
         self.capacity = fit(layout, memory_bytes, state_slots)
         blocks, slots = self.capacity.num_blocks, self.capacity.state_slots
-        self._pools = [
-            _allocate(slots, layout.slot, device) if linear else _allocate(blocks, layout.block, device)
-            for linear in layout.is_linear
-        ]
+        with torch.inference_mode(False):  # or the tensors could not be written outside that mode
+            self._pools = [_pools(slots if layer.is_linear else blocks, layer, device) for layer in layout.layers]
+            self._scales = [_scales(layer, device) for layer in layout.layers]
         self._device = self._pools[0][0].device
         self._free_blocks = list(reversed(range(blocks)))
         self._free_slots = list(reversed(range(slots)))
@@ -87,9 +86,18 @@ class HybridCache:
     def kv(self, layer: int) -> tuple[Tensor, Tensor]:
         """A full layer's keys and values, (blocks, kv_heads, block_size, head_dim).
 
-        The canonical operators take `.transpose(1, 2)` of each.
+        The canonical operators take `.transpose(1, 2)` of each. With latent attention there is one head, and the
+        values are a view of the keys' first `kv_lora_rank` elements.
         """
         return self._pools_of(layer, linear=False)
+
+    def scales(self, layer: int) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """A full layer's `k_scale` and `v_scale`: float32 (kv_heads,) if the cache has 8 bits, else None.
+
+        They start as 1. Fill them in place before the first write. With latent attention they are one tensor.
+        """
+        self._pools_of(layer, linear=False)
+        return self._scales[layer]
 
     def state(self, layer: int) -> tuple[Tensor, Tensor]:
         """A linear layer's conv state, (slots, C, W - 1), and SSM state, (slots, Hv, V, K)."""
@@ -100,14 +108,14 @@ class HybridCache:
         if request in self._held:
             raise ValueError(f"request is {request!r}, which the cache already holds; needs a new id")
         slot = -1
-        if self._layout.slot:
+        if self.capacity.state_slots:
             if not self._free_slots:
                 raise CacheFullError(
                     f"request {request!r} needs a state slot, and all {self.capacity.state_slots} are taken; "
                     "release a request first"
                 )
             slot = self._free_slots[-1]
-            layers = [pools for pools, linear in zip(self._pools, self._layout.is_linear, strict=True) if linear]
+            layers = [pools for pools, layer in zip(self._pools, self._layout.layers, strict=True) if layer.is_linear]
             torch._foreach_zero_([pool[slot] for pools in layers for pool in pools])
             self._free_slots.pop()
         self._held[request] = _Holding(slot, [], 0)
@@ -119,7 +127,7 @@ class HybridCache:
         before = [self._holding(request) for request in tokens]
         counts = [whole_number(f"tokens[{request!r}]", count) for request, count in tokens.items()]
         lengths = [held.length + count for held, count in zip(before, counts, strict=True)]
-        wanted = [self._layout.blocks_for(n) - len(held.blocks) for held, n in zip(before, lengths, strict=True)]
+        wanted = [self._blocks_for(n) - len(held.blocks) for held, n in zip(before, lengths, strict=True)]
         remaining = self.free_blocks - sum(wanted)
         if remaining < 0:
             raise CacheFullError(
@@ -145,8 +153,11 @@ class HybridCache:
         held = self._holding(request)
         del self._held[request]
         self._free_blocks += reversed(held.blocks)
-        if self._layout.slot:
+        if self.capacity.state_slots:
             self._free_slots.append(held.slot)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.capacity.block_size) if self.capacity.block_bytes else 0
 
     def _holding(self, request: Hashable) -> _Holding:
         if request not in self._held:
@@ -156,7 +167,7 @@ class HybridCache:
     def _pools_of(self, layer: int, linear: bool) -> tuple[Tensor, Tensor]:
         if layer not in range(len(self._pools)):
             raise ValueError(f"layer is {layer!r}; needs 0 to {len(self._pools) - 1}")
-        if self._layout.is_linear[layer] != linear:
+        if self._layout.layers[layer].is_linear != linear:
             kind, method = ("full", "kv") if linear else ("linear", "state")
             raise ValueError(f"layer is {layer}, which has {kind} attention; needs {method}({layer})")
         return self._pools[layer]
@@ -183,7 +194,13 @@ class HybridCache:
         )
 
 
-def _allocate(count: int, slices: tuple[Slice, ...], device: torch.device | str) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):  # or the pools could not be written outside that mode
-        first, second = (torch.zeros(count, *s.shape, dtype=getattr(torch, s.dtype), device=device) for s in slices)
-    return first, second
+def _pools(count: int, layer: Layer, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    pools = [torch.zeros(count, *part.shape, dtype=getattr(torch, part.dtype), device=device) for part in layer.parts]
+    return pools[0], pools[0][..., : layer.latent_values] if layer.latent_values else pools[1]
+
+
+def _scales(layer: Layer, device: torch.device | str) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    if not layer.is_scaled:
+        return None, None
+    scales = [torch.ones(part.shape[0], dtype=torch.float32, device=device) for part in layer.parts]
+    return scales[0], scales[-1]

@@ -36,8 +36,10 @@ def command(
         int | None, typer.Option(min=0, help="By default, one for each request of that length that fits.")
     ] = None,
     block_size: Annotated[int, typer.Option(min=1, help="Tokens in a block.")] = 256,
-    dtype: Annotated[str | None, typer.Option(help="By default the config's, or else bfloat16.")] = None,
-    ssm_dtype: Annotated[str | None, typer.Option(help="By default mamba_ssm_dtype, or else --dtype.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The cache's; may be fp8 or int8. By default the config's, or else bfloat16.")
+    ] = None,
+    ssm_dtype: Annotated[str | None, typer.Option(help="By default mamba_ssm_dtype, or else the conv state's.")] = None,
     tp_size: Annotated[int, typer.Option("--tp-size", "--tp", min=1, help="Tensor-parallel ranks.")] = 1,
     output_format: Annotated[Format, typer.Option("--format")] = Format.text,
 ) -> None:
@@ -47,7 +49,7 @@ def command(
         dtype = dtype or stated_dtype(language_model(model)) or "bfloat16"
         layout = layout_of(model, block_size, dtype, ssm_dtype, tp_size)
         if state_slots is None:
-            state_slots = max(1, budget // (layout.slot_bytes + layout.blocks_for(tokens) * layout.block_bytes))
+            state_slots = max(1, budget // (layout.slot_bytes + -(-tokens // block_size) * layout.block_bytes))
         capacity = fit(layout, budget, state_slots)
     if output_format is Format.json:
         requests = {"tokens": tokens, "max_requests": capacity.max_requests(tokens)}
@@ -79,20 +81,21 @@ def _size(nbytes: int) -> str:
 
 
 def _report(layout: Layout, capacity: Capacity, budget: int, tokens: int, tp_size: int) -> str:
+    kind = "latent" if any(layer.latent_values for layer in layout.full) else "full"
     rows = {
-        "Layers": f"{layout.is_linear.count(False)} full, {layout.is_linear.count(True)} linear",
+        "Layers": f"{len(layout.full)} {kind}, {len(layout.linear)} linear",
         "Budget": _size(budget) + (f" on each of {tp_size} ranks" if tp_size > 1 else ""),
     }
-    if layout.slot:
-        conv, ssm = layout.slot
+    if layout.linear:
+        conv, ssm = layout.linear[0].parts
         rows["State slots"] = (
             f"{capacity.state_slots} x {_size(layout.slot_bytes)} = {_size(capacity.state_bytes)} "
             f"({conv.dtype} conv, {ssm.dtype} SSM)"
         )
-    if layout.block:
+    if layout.full:
         rows["KV blocks"] = (
             f"{capacity.num_blocks} x {_size(capacity.block_bytes)} = "
-            f"{_size(capacity.num_blocks * capacity.block_bytes)} ({layout.block[0].dtype}, "
+            f"{_size(capacity.num_blocks * capacity.block_bytes)} ({layout.full[0].parts[0].dtype}, "
             f"{capacity.num_blocks * capacity.block_size} tokens in blocks of {capacity.block_size})"
         )
     rows["Requests"] = f"{capacity.max_requests(tokens)} at once, of {tokens} tokens each"
