@@ -6,6 +6,7 @@ Needs an NVIDIA GPU with 40 GiB and flash-attn 2. The sides differ only in the c
 """
 
 import functools
+import statistics
 import warnings
 from collections.abc import Callable
 
@@ -21,6 +22,8 @@ from infinishim.compat.infini import ops
 LAYERS, HIDDEN, INNER, VOCABULARY = 32, 4096, 14336, 128256
 HEADS, KV_HEADS, HEAD_DIM, PAGE = 32, 8, 128, 256
 ROWS = ("decode-1x1k", "decode-1x32k", "decode-16x4k", "decode-ragged64")
+TURNS = 5
+"""The host's speed drifts, so the eager sides take turns."""
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -88,7 +91,8 @@ def main() -> None:
             difference = float((ours - theirs).norm() / theirs.norm())
             if not difference < 0.1:
                 raise RuntimeError(f"{row.name}: the logits differ by {difference}")
-            eager = [eager_time([step], "cuda") / 1e3 for step in steps]
+            turns = [[eager_time([step], "cuda") / 1e3 for step in steps] for _ in range(TURNS)]
+            eager = [statistics.median(times) for times in zip(*turns, strict=True)]
             graph = [graph_time([step]) / 1e3 for step in steps]
             print(
                 f"{row.name:16} eager: shim {eager[0]:.2f} ms, FA2 {eager[1]:.2f} ms; "
