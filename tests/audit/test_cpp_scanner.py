@@ -47,6 +47,9 @@ def test_a_call_is_guarded_only_if_it_runs_in_place_of_its_replacement(body, gua
         "void f() { paged_attention_(out, q); }",
         "void f() { core::paged_caching_(k, v); }",
         "void f() { CALL(kv_caching_, k, v); }",
+        "void f() { core::paged_attention(q, k); }",
+        'void f() { module.attr("paged_attention")(q, k); }',
+        'auto source = R"(void f() { infini::ops::ReluInfinilm::Call(x); })";',
     ],
 )
 def test_what_may_hide_a_call_is_named_by_its_line(source):

@@ -42,7 +42,21 @@ def test_script_is_known_by_its_first_line(project, name, first):
     assert project.sites("path", "line") == [(name, 3)]
 
 
-@pytest.mark.parametrize("name", ["run.sh", "SConstruct", "fast.pyx", "kernel.cc.in", "layer.py.j2", "model.yaml"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "run.sh",
+        "SConstruct",
+        "fast.pyx",
+        "kernel.cc.in",
+        "layer.py.j2",
+        "model.yaml",
+        "app.wsgi",
+        "ops.def",
+        "CMakeLists.txt",
+        "pixi.toml",
+    ],
+)
 def test_code_in_another_language_that_names_an_operator_gets_a_notice(project, name):
     project.write(name, CALL)
     project.write(f"clean/{name}", "the rope of a random_sample\n")
@@ -50,6 +64,49 @@ def test_code_in_another_language_that_names_an_operator_gets_a_notice(project, 
     project.write("program", b"\x7fELF\0relu_infinilm")
     project.write("a.py", "")
     assert notices(project) == [f"{name} names relu_infinilm, and is neither Python nor C++; not counted"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_named"),
+    [
+        ("model.json", '{"activation": "infini.ops.relu_infinilm"}', True),
+        ("baseline.json", '{"operator": "relu_infinilm", "text": "from infini.ops import relu_infinilm"}', False),
+        ("vendor.patch", "+ops.relu_infinilm(x, y)\n", True),
+        ("migrate.diff", "-ops.relu_infinilm(x, y)\n+ops.relu(x, y)\n", False),
+        ("tool", f"#!/usr/bin/python\n{CALL}".encode("utf-16"), True),
+        ("app.pyz", b"PK\3\4\0", True),
+        ("weights.gguf", b"GGUF" * 100 + b"\0", False),
+        ("run.sh", "python -c 'ops.relu_infinilm(x, y)'  # infinishim: ignore\n", False),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 16 else "",
+)
+def test_other_files_are_named_only_if_they_can_lead_to_a_call(project, name, content, is_named):
+    project.write("a.py", "")
+    project.write(name, content)
+    report = project.report()
+    assert [each.partition(" ")[0] for each in report["notices"]] == [name] * is_named and report["done"] != is_named
+
+
+def test_submodule_that_is_not_checked_out_is_named(project):
+    project.write(".gitmodules", "".join(f'[submodule "{each}"]\r\n\tpath = deps/{each}\r\n' for each in "abcd"))
+    project.write("deps/a/a.py", "")
+    (project.root / "deps/b").mkdir()
+    assert project.report("--exclude", "d/")["notices"] == [
+        "2 submodules not checked out, so not scanned: deps/b, deps/c"
+    ]
+
+
+def test_sparse_checkout_is_not_done(project):
+    project.write("kept/a.py", "")
+    project.write("absent/a.py", CALL)
+    git(project, "init")
+    git(project, "add", ".")
+    git(project, "-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "-m", "a")
+    git(project, "sparse-checkout", "set", "kept")
+    report = project.report()
+    assert not report["done"] and "sparse checkout" in report["notices"][0]
+    git(project, "sparse-checkout", "disable")
+    assert notices(project) == []
 
 
 CELLS = [
@@ -173,6 +230,7 @@ def test_link_is_followed_when_its_target_is_not_scanned_under_its_own_name(proj
         ("import infinicore", "from .backend import infinicore\ninfinicore.paged_attention"),
         ("import infinicore as core", "from . import backend\nbackend.core.paged_attention"),
         ("import infinicore as core", "import pkg.backend as b\nb.core.paged_attention"),
+        ("from infinicore import *", "def paged_attention(): pass\nfrom .backend import *; paged_attention"),
         ("import infinicore as core", "from pkg import *\ncore.paged_attention"),
         ("import infinicore as core", "from .backend import core\ngetattr(core, 'paged_attention')"),
         ("from infinicore import *", "from .backend import *\npaged_attention"),
@@ -206,7 +264,12 @@ def test_re_export_is_found_from_another_folder_and_outside_the_scanned_paths(pr
         f"def f(core):\n    core.paged_attention{ARGUMENTS}",
         "def f(self):\n    self.backend.rope(x, positions, sin, cos)",
         "import sys\nrun = sys.modules['infini.ops'].relu_infinilm",
-        "x = 1\n__import__('infinicore').paged_caching(*args)",
+        "x = 1\ngetattr(__import__('infinicore'), name)(*args)",
+        "from infinicore.lib import _infinicore\n_infinicore.rope_(out, x, positions, sin, cos)",
+        "from infini import ops\ngetattr(ops, KERNELS[x.dtype])(x, y)",
+        "from infini import ops\ngetattr(custom or ops, name)(x, y)",
+        "from infini import ops\nfor each in (torch, ops): getattr(each, name)(x, y)",
+        "import infini.ops\nlib: Any = infini.ops; getattr(lib, name)(x, y)",
         "from elsewhere import relu_infinilm as relu\nrelu(x, y)",
         "from elsewhere import *\nmha_varlen(*args)",
         "def f(ops):\n    getattr(ops, 'relu_infinilm')(x, y)",
@@ -245,6 +308,9 @@ def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
         "'''About relu_infinilm.'''\nkind = 'rope'  # paged_attention",
         "import infinicore, _infinilm\ngetattr(torch, name); load('_infinilm'); hasattr(infinicore, 'paged_attention')",
         "import infinicore\neval(f'torch.ops.{name}')",
+        "from infini import ops\nEngine(ops)",
+        "from infini import ops\nif ops is not None and hasattr(ops, 'relu'): getattr(torch, name)",
+        "from elsewhere import *\ndef paged_attention(): pass\npaged_attention()",
         "__all__ = ['relu_infinilm']",
         "import infinicore\ngetattr(infinicore, config.torch_dtype)",
         "backend.relu_infinilm(x, y)  # infinishim: ignore",
@@ -256,6 +322,24 @@ def test_namesakes_and_prose_get_no_notice(project, source):
     project.write("a.py", source)
     report = project.report()
     assert report["sites"] == report["notices"] == report["unreadable"] == []
+
+
+def test_module_that_is_handed_to_code_that_computes_names_gets_a_notice(project):
+    project.write("a.py", "from infini import ops\nEngine(ops)\n")
+    project.write("engine.py", "def run(self, name):\n    getattr(self.backend, name)(x, y)\n")
+    assert notices(project) == ["a.py:2: ops is handed on as a value; not counted"]
+
+
+def test_an_entry_points_own_definition_gets_no_notice(project):
+    for folder in ("infinicore/ops", "mine"):
+        project.write(f"{folder}/kv_caching.py", "from infinicore.lib import _infinicore\n_infinicore.kv_caching_(k)\n")
+    assert notices(project) == ["mine/kv_caching.py:2: kv_caching is not traced to infinicore; not counted"]
+
+
+def test_call_in_an_f_string_is_found_through_a_re_export(project):
+    project.write("backend.py", "from infinicore.nn import functional as F\n")
+    project.write("a.py", "from backend import F\nprint(f'{step}: {F.rope(x, at, sin, cos)}')\n")
+    assert project.sites("operator") == [("rope",)]
 
 
 def test_computed_member_of_a_re_exported_module_gets_a_notice(project):

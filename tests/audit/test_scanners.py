@@ -216,6 +216,8 @@ CPP = {
         }
         class Cuda : public ReluInfinilm { using ReluInfinilm::ReluInfinilm; };
         void f() { ReluInfinilm::Call(x); }  // => relu_infinilm
+        struct Mine : infini::ops::ReluInfinilm {};  // => relu_infinilm
+        void g() { infinicore::op::PagedAttention planned(out, q); }  // => paged_attention
     """,
     "code that is switched off": """
         #if 0  // old

@@ -123,6 +123,38 @@ def test_it_is_not_done_if_nothing_was_scanned_or_a_rope_layer_leads_out_of_sigh
     assert project.report()["done"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.py", "from backend import nn\nnn.RoPE(8)"),
+        ("a.py", "import infinicore\nclass Scaled(infinicore.nn.RoPE): pass"),
+        ("a.py", "from infinicore.nn import *\nRoPE(8)"),
+        ("a.py", "import infinicore; Layer = infinicore.nn.RoPE\nLayer(8)\ndef f(x: Layer): isinstance(x, Layer)"),
+        (
+            "a.ipynb",
+            '{"cells": [{"cell_type": "code",\n"source": "%time 1\\nimport infinicore\\ninfinicore.nn.RoPE(8)"}]}',
+        ),
+    ],
+)
+def test_a_rope_layer_is_found_however_python_comes_by_it(project, name, text):
+    project.write("backend.py", "from infinicore import nn\n")
+    project.write(name, text)
+    [task] = project.report()["tasks"]
+    assert places(task["callers"]) == [f"{name}:2"]
+
+
+@pytest.mark.parametrize("name", ["json", *FORMATS])
+def test_imports_that_outlive_the_last_call_are_to_tidy_up(project, name):
+    project.write("left.cc", '#include "base/relu_infinilm.h"\n')
+    project.write("left.py", "from infini.ops import (\n    gelu_infinilm,\n)\n")
+    project.write("used.py", "from infini.ops import zeros_infinilm\nzeros_infinilm(x, y)  # infinishim: ignore\n")
+    if name == "json":
+        assert [places(task["imports"]) for task in project.report()["tasks"]] == [["left.cc:1"], ["left.py:1"]]
+    else:
+        text = project.audit("--format", name).stdout
+        assert "Tidy up 2 unused imports" in text and "left.cc" in text and "left.py" in text
+
+
 def test_leaving_the_adapter_out_does_not_make_its_entry_point_look_moved(trees):
     trees.write(
         "core/src/ops/paged_attention/op.cc", "namespace infinicore::op { void paged_attention_(T o) { go(); } }"

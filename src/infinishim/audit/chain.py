@@ -14,6 +14,7 @@ from infinishim.routing.catalogue import Entry
 from infinishim.routing.ledger.records import Record
 
 _ENTRY_POINTS = {entry.name: entry for entry in LEGACY if entry.kind == "entry-point"}
+_NAMED = WORDS | {entry.name: entry for entry in LEGACY}
 _ADAPTER = re.compile(r"(\w+)_infiniops\.\w+")
 
 
@@ -75,5 +76,5 @@ def follow(scan: Scan, sites: Sequence[Site]) -> dict[Entry, Backing]:
 
 def is_harmless(doubt: str, backings: dict[Entry, Backing]) -> bool:
     """Whether a doubt names nothing but entry points with no deprecated call behind them."""
-    named = {WORDS[word] for word in re.findall(r"\w+", doubt) if word in WORDS}
+    named = {_NAMED[word] for word in re.findall(r"\w+", doubt) if word in _NAMED}
     return bool(named) and all(backings.get(entry) in ("moved", "current") for entry in named)

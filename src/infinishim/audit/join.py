@@ -134,6 +134,8 @@ class _Join:
 def _scan_notices(scan: Scan) -> list[str]:
     root = scan.walk.root
     notices = [f"{relative(path, root)} is {what}; skipped" for path, what in sorted(scan.walk.skipped.items())]
+    if absent := sorted({relative(path, root) for path in scan.walk.absent}):
+        notices.append(f"{count(len(absent), 'submodule')} not checked out, so not scanned: {', '.join(absent)}")
     notices += [f"{relative(path, root)} {why}; not counted" for path, why in sorted(scan.unscanned.items())]
     for path, file in scan.files.items():
         untraced = file.findings.untraced
@@ -188,6 +190,6 @@ def join(
         site.platform = platform
     backings = follow(scan, sites)
     mentions = [each.text for file in scan.files.values() for each in file.findings.untraced]
-    unsure = sum(not is_harmless(text, backings) for text in (*mentions, *(each.text for each in doubts)))
-    unsure += len(scan.unscanned) + len(scan.walk.doubtful)
+    mentions += [*(each.text for each in doubts), *scan.unscanned.values()]
+    unsure = sum(not is_harmless(text, backings) for text in mentions) + len(scan.walk.doubtful)
     return Audit(scan, sites, notices, reading is not None, target, platform, unsure, backings)

@@ -129,10 +129,16 @@ class Report:
             return f"No deprecated call was found, but {', and '.join(self._hindrances)}"
         excused = sum(site.excused and site.backing in (None, "unknown") for site in self.whole.sites)
         listings = sum(len(task.listings) for task in self._tasks)
+        imports = len({(each.path, each.line) for task in self._tasks for each in task.imports})
+        untidy = [
+            count(number, noun)
+            for number, noun in ((listings, "build-list line"), (imports, "unused import"))
+            if number
+        ]
         return (
             "The migration is done: no deprecated call is left"
             + f", besides {excused:,} excused" * bool(excused)
-            + f". Tidy up {count(listings, 'build-list line')}" * bool(listings)
+            + f". Tidy up {' and '.join(untidy)}" * bool(untidy)
         )
 
     @property

@@ -74,8 +74,9 @@ class _Page:
             yield f"- reached through `RoPE::forward` by {count(len(task.layers), 'use')} of the layer"
             files = [f"{_code(report.path(path))}: {lines}" for path, lines in by_file(task.layers)]
             yield from self._cut(files, "    - ")
-        listed = [_code(f"{report.path(listing.path)}:{listing.line}") for listing in task.listings]
-        yield from self._cut([f"named in a build list: {each}" for each in listed], "- ")
+        for what, listings in (("named in a build list", task.listings), ("imported and not used", task.imports)):
+            listed = [_code(f"{report.path(listing.path)}:{listing.line}") for listing in listings]
+            yield from self._cut([f"{what}: {each}" for each in listed], "- ")
         yield from self._advice(task.sites)
 
     def lines(self) -> Iterator[str]:

@@ -59,6 +59,7 @@ def _task(task: Task, report: Report) -> dict[str, Any]:
         "sites": places(task.sites),
         "callers": places([*task.callers, *task.layers]),
         "build_lists": places(task.listings),
+        "imports": places(task.imports),
     }
 
 

@@ -94,8 +94,9 @@ def _result(site: Site, report: Report, identity: tuple[Key, int], task: Task | 
 
 
 def _other_results(task: Task, report: Report) -> Iterator[dict[str, Any]]:
-    """Build lists, and RoPE layers with no site to hang on."""
+    """Build lists, unused imports, and RoPE layers with no site to hang on."""
     places = [(each.path, each.line, each.text, "is named in this build list") for each in task.listings]
+    places += [(each.path, each.line, each.text, "is imported and not used") for each in task.imports]
     places += [(*each, "is what this RoPE layer calls") for each in task.layers if not task.sites]
     seen: Counter[tuple[str, str]] = Counter()
     for path, line, text, what in places:

@@ -45,6 +45,8 @@ class _Writer:
         self._dependants(task)
         for listing in task.listings:
             out.line(f"  named in a build list: {self._path(listing.path)}:{listing.line}")
+        for listing in task.imports:
+            out.line(f"  imported and not used: {self._path(listing.path)}:{listing.line}")
 
     def _dependants(self, task: Task) -> None:
         out = self._out

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from infinishim.audit.scan.cpp import CppScan, may_hold_a_site
 from infinishim.audit.scan.cpp_headers import Headers
 from infinishim.audit.scan.findings import Findings
+from infinishim.audit.scan.other_files import named_in
 from infinishim.audit.scan.python_files import PythonFiles
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.spellings import NAMED, OURS
 from infinishim.audit.scan.walk import Walk
 from infinishim.routing.ledger.records import source_digest
 
@@ -51,16 +51,6 @@ def _scan_cpp(path: str, headers: Headers) -> File | None:
         raise UnreadableError("nested too deeply") from None
 
 
-def _named_in(path: str) -> str | None:
-    """Why a file in another language is worth a look."""
-    try:
-        text = decode(read_bytes(path)).text
-    except UnreadableError as error:
-        return f"may be code, and cannot be read ({error})"
-    named = OURS.search(text) and NAMED.search(text)
-    return f"names {named[0]}, and is neither Python nor C++" if named else None
-
-
 def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -> Scan:
     walk = Walk(paths, exclude)
     result = Scan(walk, walk.files(), unreadable=walk.unreadable)
@@ -75,7 +65,7 @@ def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -
             elif path in walk.paths:
                 read_bytes(path)
                 raise UnreadableError("neither Python nor C++, by its name")
-            elif why := _named_in(path):
+            elif why := named_in(path):
                 result.unscanned[path] = why
         except UnreadableError as error:
             result.unreadable[path] = str(error)

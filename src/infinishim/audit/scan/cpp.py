@@ -13,6 +13,7 @@ from infinishim.audit.scan.cpp_guards import Branches
 from infinishim.audit.scan.cpp_lexer import END_OF_DIRECTIVE, tokenize
 from infinishim.audit.scan.cpp_scopes import Alias, Name, Scope, class_head, name_ending_at
 from infinishim.audit.scan.findings import EXCUSE, LEGACY, Comment, Finding, Findings, Mention, Use, excuse
+from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS
 from infinishim.routing.catalogue import CATALOGUE, OPS, Entry
 
 _OPS = ("infini", "ops")
@@ -49,6 +50,8 @@ _NAMES = [
     for word in (entry.name, entry.cpp_class)
 ]
 _IN_CORE = re.compile(rb"(?:op|nn)\s*::|infinicore")
+_CALLED = re.compile(rf"""\b(?:{"|".join(sorted(ENTRY_POINTS - COMMON.keys()))})\s*(?:\(|"\))|\w::execute\b""".encode())
+"""A header may open InfiniCore's namespace, or give it another name."""
 
 
 def may_hold_a_site(data: bytes) -> bool:
@@ -57,7 +60,7 @@ def may_hold_a_site(data: bytes) -> bool:
     if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
         return True
     endings = {ending for word, whole in _NAMES if word in data for ending in whole.findall(data)}
-    return b"_" in endings or (bool(endings) and _IN_CORE.search(data) is not None)
+    return b"_" in endings or (bool(endings) and any(cue.search(data) for cue in (_IN_CORE, _CALLED)))
 
 
 @dataclasses.dataclass(eq=False)
@@ -357,9 +360,12 @@ class CppScan:
             head = self._head(after)
             is_member = following == "::" and (not in_code or self._token(after + 1) == word)
             is_specialised = not in_code and "Operator" in head
+            if class_head(head) is not None and ":" in head and not (is_specialised or is_bare):
+                return self._scopes[-1].namespace[:1] != _OPS[:1]  # a base, but not of one of upstream's backends
             return not (is_member or is_specialised or class_head(head) is not None or before == "::")
         if word == entry.cpp_class:
-            return is_method
+            is_made = self._scopes[-1].kind == "code" and not is_bare and following != "::"
+            return is_method or is_made
         return following != "::" and (opening is not None or not is_bare)
 
     def _arguments_after(self, at: int) -> int | None:

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 
 from infinishim.audit.scan.cpp_lexer import Tokens
 from infinishim.audit.scan.findings import LEGACY
+from infinishim.audit.scan.spellings import ENTRY_POINTS, NAMED
 
 _DEPRECATED = [entry for entry in LEGACY if entry.kind == "deprecated"]
 _CLASSES = frozenset(entry.class_name for entry in _DEPRECATED)
 _QUOTED = frozenset(f'"{name}"' for entry in _DEPRECATED for name in (entry.name, entry.class_name))
 _MANGLED = re.compile("|".join(f"{len(name)}{name}" for name in sorted(_CLASSES)))
+_ENTRY_POINTS = frozenset(f'"{name}"' for name in ENTRY_POINTS)
+_EMBEDDED = re.compile(rf"({NAMED.pattern})(?:::Call|::Make)?\((?!\))")
+"""Source for a run-time compiler, or for an embedded Python."""
 _SPLICED = re.compile(r"\b(\w+)\\\n(\w+)")
 
 
@@ -24,6 +28,9 @@ def blind_spots(text: str, tokens: Tokens) -> Iterator[tuple[int, str]]:
         if match[1] + match[2] in _CLASSES and match[2] != "Infinilm":
             yield match.start(), f"{match[1]}{match[2]} is split over two lines"
     for at, token in enumerate(texts):
+        if token.endswith('"') and (_EMBEDDED.search(token) or (token in _ENTRY_POINTS and texts[at - 2] == "attr")):
+            yield offsets[at], f"a string may call {(_EMBEDDED.findall(token) or [token[1:-1]])[0]}"
+            continue
         if "nfinilm" not in token or token in _CLASSES:
             continue
         if token in _QUOTED or (token.endswith('"') and _MANGLED.search(token)):

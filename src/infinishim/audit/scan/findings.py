@@ -53,6 +53,8 @@ class Findings:
     """Includes, imports and aliases of legacy operators."""
     untraced: list[Mention] = field(default_factory=list)
     """What may reach a legacy operator and could not be followed to one, each as a clause that says so."""
+    layers: list[int] = field(default_factory=list)
+    """The lines on which Python code makes, derives from or hands on InfiniCore's RoPE layer."""
 
 
 class Comment(NamedTuple):

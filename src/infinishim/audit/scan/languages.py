@@ -1,28 +1,32 @@
 """Tell what a file holds, by its name or else by its first line."""
 
+import codecs
 import os
 import re
 from typing import Literal
 
+from infinishim.audit.scan.source import MAX_BYTES
+
 Language = Literal["python", "notebook", "cpp", "other"]
-"""Code in another language is not scanned, but it may embed or generate a legacy call."""
+"""Any other text is not scanned, but it may embed, generate or name a legacy call, unless it is known not to."""
 
 PYTHON = (".py", ".pyw")
 CPP = (
     ".c", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".maca", ".mu", ".mlu", ".xpu", ".cppm", ".ixx", ".mm",
     ".h", ".hh", ".hpp", ".hxx", ".h++", ".cuh", ".muh", ".inc", ".inl", ".ipp", ".tpp", ".tcc", ".txx",
 )  # fmt: skip
-_OTHER = (
+OTHER = (
     ".sh", ".bash", ".zsh", ".bat", ".ps1", ".slurm", ".sbatch", ".pyx", ".pxd", ".pxi", ".ipy", ".qmd", ".rs", ".go",
-    ".in", ".j2", ".jinja", ".jinja2", ".tmpl", ".tpl", ".template", ".mako", ".yaml", ".yml",
+    ".in", ".j2", ".jinja", ".jinja2", ".tmpl", ".tpl", ".template", ".mako", ".yaml", ".yml", ".pyz", ".pex",
 )  # fmt: skip
 _DATA = (
-    ".json", ".jsonl", ".md", ".rst", ".txt", ".csv", ".log", ".png", ".jpg", ".jpeg", ".wav", ".npy", ".npz", ".pt",
-    ".safetensors", ".parquet", ".pyc", ".o", ".a", ".so",
+    ".md", ".mdx", ".markdown", ".rst", ".adoc", ".tex", ".txt", ".pdf", ".pyi", ".bak", ".orig", ".rej",
+    ".log", ".out", ".err", ".html", ".sarif", ".xml", ".jsonl", ".csv", ".tsv", ".svg", ".png", ".jpg", ".jpeg",
+    ".wav", ".npy", ".npz", ".pt", ".safetensors", ".parquet", ".pyc", ".o", ".d", ".a", ".so",
 )  # fmt: skip
 _BY_SUFFIX: dict[str, Language | None] = {
     **dict.fromkeys(_DATA),
-    **dict.fromkeys(_OTHER, "other"),
+    **dict.fromkeys(OTHER, "other"),
     **dict.fromkeys(PYTHON, "python"),
     **dict.fromkeys(CPP, "cpp"),
     ".ipynb": "notebook",
@@ -42,12 +46,13 @@ def language_of(path: str) -> Language | None:
     if language is None and os.path.islink(path):
         language = _BY_SUFFIX.get(os.path.splitext(os.path.realpath(path))[1].lower())
     if language or suffix in _BY_SUFFIX or not os.path.isfile(path):
-        return language
+        return "other" if path.endswith("CMakeLists.txt") else language
     try:
         with open(path, "rb", buffering=0) as file:
-            head = file.read(256).removeprefix(b"\xef\xbb\xbf")
+            head, size = file.read(256).removeprefix(codecs.BOM_UTF8), os.fstat(file.fileno()).st_size
     except OSError:
         return None if suffix else "other"
     if _RUNS_PYTHON.match(head):
         return "python"
-    return "other" if head.startswith(b"#!") or not (suffix or b"\0" in head) else None
+    is_text = b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "other" if head.startswith(b"#!") or (is_text and (size <= MAX_BYTES or not suffix)) else None

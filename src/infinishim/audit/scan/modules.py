@@ -11,7 +11,7 @@ from infinishim.audit.scan.python import parse
 from infinishim.audit.scan.python_names import Names
 from infinishim.audit.scan.python_text import without_tables
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.spellings import OURS, OWN, SPELLINGS
+from infinishim.audit.scan.spellings import LAYERS, OURS, OWN, SPELLINGS
 
 _LONGEST = 32
 """Of a dotted name, in words. An import cycle could lengthen one for ever."""
@@ -50,9 +50,9 @@ class Modules:
         self._traced: dict[tuple[str, str], set[str]] = {}
 
     def trace(self, path: str, name: str) -> set[str]:
-        """Where `name`, imported by the file at `path`, may end: at a spelling of an operator, at `OWN`, or at ""."""
+        """Where `name`, imported by the file at `path`, may end: at a spelling of ours, at `OWN`, or at ""."""
         folder = os.path.dirname(path)
-        if name in SPELLINGS or name in ("", OWN):
+        if name in SPELLINGS or name in LAYERS or name in ("", OWN):
             return {name}
         if (folder, name) not in self._traced:
             self._traced[folder, name] = set()

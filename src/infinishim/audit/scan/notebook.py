@@ -17,7 +17,7 @@ MAX_BYTES = 256 << 20
 """Most of a large notebook is its outputs."""
 
 _RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun|debug|python3?)\b")
-_RUNS_ITS_LINE = re.compile(r"(?:\w+\s*=\s*)?%{1,2}(?:time|timeit|prun)\s+(?:-[nrpls] ?\w+\s+|-\w+\s+)*(?=\S)")
+_RUNS_ITS_LINE = re.compile(r"(?:\w+\s*=\s*)?%{1,2}(?:time|timeit|memit|prun)\s+(?:-[nrpls] ?\w+\s+|-\w+\s+)*(?=\S)")
 _IS_MAGIC = re.compile(r"(?:[\w., ]+=\s*)?(?:%{1,2}[a-zA-Z]|!(?!=))|\?|[\w.]+\?{1,2}$|(?:pip|conda|cd|ls) [^=(]")
 
 
@@ -142,6 +142,7 @@ def place(book: Notebook, findings: Findings) -> list[str]:
         site.also_at = []
         shown[site.line - 1] = first.text
     findings.includes = [Mention(book.lines[at - 1].in_file, text) for at, text in findings.includes]
+    findings.layers = [book.lines[at - 1].in_file for at in findings.layers]
     findings.untraced = [
         Mention(book.lines[at - 1].in_file, f"in cell {book.lines[at - 1].cell}, {text}")
         for at, text in sorted(findings.untraced)

@@ -11,7 +11,7 @@ from infinishim.audit.scan.findings import EXCUSE, Comment, Finding, Findings, M
 from infinishim.audit.scan.python_doubts import Doubts
 from infinishim.audit.scan.python_names import Meaning, Names, end, imported, last_word, start
 from infinishim.audit.scan.source import UnreadableError
-from infinishim.audit.scan.spellings import MODULES, SPELLINGS, WORDS
+from infinishim.audit.scan.spellings import IN_PLACE, LAYERS, MODULES, SPELLINGS, WORDS
 from infinishim.routing.catalogue import Entry
 
 Trace = Callable[[str], Set[str]]
@@ -41,9 +41,12 @@ class PythonScan:
     Args:
         trace: Without it, the module is read alone.
         aliases: The other names that the project's modules give to operators.
+        has_lookups: Whether any of them takes a member by a computed name.
     """
 
-    def __init__(self, text: str, trace: Trace | None = None, aliases: Set[str] = frozenset()) -> None:
+    def __init__(
+        self, text: str, trace: Trace | None = None, aliases: Set[str] = frozenset(), has_lookups: bool = False
+    ) -> None:
         self.tree = parse(text)
         self.names = Names(self.tree, through_stars=trace is not None)
         self._trace: Trace = trace or (lambda name: {name})
@@ -51,11 +54,12 @@ class PythonScan:
         self.nodes: dict[Finding, ast.AST] = {}
         """The expression that names the operator at each site."""
         self._lines = text.split("\n")
-        doubts = Doubts(self.names, self._trace)
-        self._words = self.names.carriers(WORDS | aliases)
+        doubts = Doubts(self.names, self._trace, has_lookups)
+        self._words = self.names.carriers(WORDS | IN_PLACE | aliases)
         self._find_sites(doubts)
         self.findings.untraced = doubts.all()
         self._find_imports()
+        self.findings.layers = sorted(set(self._layers())) if "RoPE" in text else []
         self.findings.sites.sort(key=lambda site: (site.line, site.column, site.entry.name))
         if EXCUSE.search(text):
             self._excuse([token for token in comments(text) if EXCUSE.search(token.string)])
@@ -65,6 +69,7 @@ class PythonScan:
         excuse(self.findings.sites, found)
         lines = {each.line + each.stands_alone for each in found}
         self.findings.untraced = [each for each in self.findings.untraced if each.line not in lines]
+        self.findings.layers = [line for line in self.findings.layers if line not in lines]
 
     def call_of(self, callee: ast.AST) -> ast.Call | None:
         parent = self.names.parents[callee]
@@ -120,6 +125,15 @@ class PythonScan:
             if constructor in made_by:
                 made_by[constructor].also_at.append(range(call.lineno, (call.end_lineno or 0) + 1))
 
+    def _layers(self) -> Iterator[int]:
+        """A layer's calls cannot be followed without running the module."""
+        words = self.names.carriers({"RoPE"})
+        for node in self.names.reads:
+            if last_word(node) not in words or not self.names.is_put_to_use(node):
+                continue
+            if any(not each.called_at and self._trace(each.name) & LAYERS for each in self.names.meanings(node)):
+                yield start(node)[0]
+
     def _column(self, line: int, bytes_in: int) -> int:
         text = self._lines[line - 1]
         return (bytes_in if text.isascii() else len(text.encode()[:bytes_in].decode())) + 1
@@ -139,7 +153,7 @@ class PythonScan:
             if isinstance(node, ast.Import):
                 names += [alias.name for alias in node.names]
             if any(name in SPELLINGS or name in MODULES for name in names):
-                self._include(node.lineno)
+                self._include(node.lineno, node.end_lineno)
 
-    def _include(self, line: int) -> None:
-        self.findings.includes.append(Mention(line, self._lines[line - 1].strip()))
+    def _include(self, line: int, last: int | None = None) -> None:
+        self.findings.includes.append(Mention(line, " ".join(map(str.strip, self._lines[line - 1 : last or line]))))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Set
 
 from infinishim.audit.scan.findings import Mention
 from infinishim.audit.scan.python_names import Names, imported, last_word, start
-from infinishim.audit.scan.spellings import COMMON, DEPRECATED, MODULES, NAMED, OWN, SPELLINGS, WORDS
+from infinishim.audit.scan.spellings import COMMON, DEPRECATED, IN_PLACE, MODULES, NAMED, OWN, SPELLINGS, WORDS
 
 _FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
 _OPEN_ENDED = re.compile(r"([\w.]+)\.(?:\{\w*\}|%s|$)")
@@ -17,8 +17,8 @@ _OTHER_LIBRARIES = ("numpy.", "random.", "torch.")
 
 
 class Doubts:
-    def __init__(self, names: Names, trace: Callable[[str], Set[str]]) -> None:
-        self._names, self._trace = names, trace
+    def __init__(self, names: Names, trace: Callable[[str], Set[str]], has_lookups: bool) -> None:
+        self._names, self._trace, self._has_lookups = names, trace, has_lookups
         self._found: set[Mention] = set()
 
     def weigh(self, node: ast.AST, call: ast.Call | None) -> None:
@@ -32,16 +32,30 @@ class Doubts:
         for node in self._names.parents:
             if type(node) is ast.Constant and isinstance(node.value, str):
                 self._weigh_string(node, node.value)
-            elif (owner := _looked_into(node)) and self._holds_operators(owner):
+            elif (owner := _looked_into(node)) and self._holds_operators(owner) and not self._is_a_dtype(node):
                 self._found.add(Mention(start(node)[0], f"a member of {ast.unparse(owner)} is chosen at run time"))
             elif type(node) is ast.Call and last_word(node.func) == "globals":
                 for module in MODULES.intersection(star[:-1] for star in self._names.stars):
                     self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+        for node in self._names.reads if self._has_lookups else ():
+            if self._names.is_put_to_use(node) and self._is_a_module_of_ours(node):
+                self._found.add(Mention(start(node)[0], f"{ast.unparse(node)} is handed on as a value"))
         for node in self._names.imports:
             if isinstance(self._names.parents[node], ast.ClassDef):
                 for name in (name for _, name in imported(node) if name in SPELLINGS):
                     self._found.add(Mention(node.lineno, f"{_last(name)} is imported into a class"))
         return sorted(self._found)
+
+    def _is_a_module_of_ours(self, node: ast.AST) -> bool:
+        names = {each.name for each in self._names.meanings(node) if not each.called_at}
+        return any(name in MODULES and name not in SPELLINGS for name in names)
+
+    def _is_a_dtype(self, lookup: ast.AST) -> bool:
+        """As in `getattr(infinicore, config.torch_dtype)`, and not `getattr(ops, KERNELS[x.dtype])`."""
+        if not isinstance(lookup, ast.Call) or len(lookup.args) < 2 or "dtype" not in ast.unparse(lookup.args[1]):
+            return False
+        is_called = getattr(self._names.parents[lookup], "func", None) is lookup
+        return not is_called and not any(each.name.endswith("ops") for each in self._names.meanings(lookup.args[0]))
 
     def _untraced_words(self, node: ast.AST) -> Iterator[str]:
         bindings, word = self._names.bindings_of(node), last_word(node)
@@ -50,12 +64,12 @@ class Doubts:
                 continue
             if meaning.name:
                 is_alias = meaning.origin is not node
-                if not is_alias and not self._is_settled(meaning.name) and _last(meaning.name) in WORDS:
-                    yield _last(meaning.name)
-            elif word in WORDS and not bindings:
+                if not is_alias and not self._is_settled(meaning.name) and _stem(_last(meaning.name)) in WORDS:
+                    yield _stem(_last(meaning.name))
+            elif _stem(word) in WORDS and not bindings:
                 from_stars = [self._is_settled(star + word) for star in self._names.stars]
                 if not (isinstance(node, ast.Name) and any(from_stars)):
-                    yield word
+                    yield _stem(word)
 
     def _is_settled(self, name: str) -> bool:
         return self._trace(name) == {OWN}
@@ -109,6 +123,10 @@ def _last(dotted: str) -> str:
     return re.split("[.:]", dotted)[-1]
 
 
+def _stem(word: str) -> str:
+    return word[:-1] if word in IN_PLACE else word
+
+
 def _is_literal_lookup(call: ast.AST, name: ast.AST) -> bool:
     return isinstance(call, ast.Call) and call.args[1:2] == [name] and last_word(call.func) in ("getattr", "hasattr")
 
@@ -126,7 +144,5 @@ def _looked_into(node: ast.AST) -> ast.expr | None:
         return None
     function = last_word(node.func)
     is_computed = function == "getattr" and len(node.args) > 1 and not isinstance(node.args[1], ast.Constant)
-    if is_computed and "dtype" in ast.unparse(node.args[1]):  # as in getattr(infinicore, config.torch_dtype)
-        return None
     is_getter = isinstance(node.func, ast.Call) and last_word(node.func.func) in ("attrgetter", "methodcaller")
     return node.args[0] if is_computed or is_getter or function in ("vars", "getmembers") else None

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import itertools
+import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from infinishim.audit.scan import notebook
@@ -15,7 +16,7 @@ from infinishim.audit.scan.modules import Modules
 from infinishim.audit.scan.python import PythonScan
 from infinishim.audit.scan.python_text import without_tables, words_in
 from infinishim.audit.scan.source import MAX_BYTES, UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS, NAMED, OURS
+from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS, IN_PLACE, NAMED, OURS
 from infinishim.routing.ledger.records import source_digest
 
 
@@ -43,12 +44,17 @@ _LOOKS_INSIDE = {
     ".__getattribute__": re.compile(r"\b(\w+)\.__getattribute__"),
 }
 """Each finds the last word of an object whose members are taken by a computed name."""
+_COMPUTES_A_NAME = re.compile(
+    r"""getattr\b(?!\([^,]{1,200},\s*["']\w+["']\s*[,)])|vars\(|getmembers\(|__dict__|getter\("""
+)
+_DEFINES = re.compile(r"/infinicore/(?:ops|nn/functional)/(\w+)\.py$")
 _HOLDERS = ("ops", "infinicore", "functional")
+_IMPORT = re.compile(r"^[ \t]*(?:import|from) [\w., ]*", re.MULTILINE)
 _LIBRARY = re.compile(r"infini(?:core|shim)?\b")
 _MENTIONS_A_HOLDER = re.compile("|".join(_HOLDERS))
 _RENAMES_A_HOLDER = [
     re.compile(rf"(?:{'|'.join(_HOLDERS)}) as (\w+)"),
-    re.compile(rf"""\b(\w+) *= *(?:[\w.]+\(["'])?(?:\w+\.)*(?:{"|".join(_HOLDERS)})\b(?![.(])"""),
+    re.compile(rf"""\b(\w+) *(?::[^=\n]{{1,80}})?= *(?:[\w.]+\(["'])?(?:\w+\.)*(?:{"|".join(_HOLDERS)})\b(?![.(])"""),
 ]
 
 
@@ -67,8 +73,8 @@ def _names_ours(text: str) -> bool:
 
 def _may_reach_ours(text: str) -> bool:
     """Whether it may get an operator from another module, or by a name that it computes."""
-    found = {word for word, whole in _ENTRY_POINTS if word in text and word != "RoPE" and whole.search(text)}
-    if found - COMMON.keys() or (found and not found.isdisjoint(words_in(text))):
+    found = {word for word, whole in _ENTRY_POINTS if word in text and whole.search(text)}
+    if found - {*COMMON, "RoPE"} or (found and not {*found, *IN_PLACE}.isdisjoint(words_in(text))):
         return True
     return any(word in text for word, _ in _SUFFIXES) and bool(_FRAGMENT.search(text))
 
@@ -86,13 +92,16 @@ class PythonFiles:
         self._exported: set[str] = set()
         self._looking_into: dict[str, set[str]] = defaultdict(set)
         self._importers: list[str] = []
+        self._computes = False
+        """Whether a file read so far takes some member by a computed name."""
 
     def scan(self) -> dict[str, Found]:
         for path in self._paths:
             self._scan_file(path)
-        if self._importers and self._looking_into:
-            lookers = {path for holder in self._holders() for path in self._looking_into.get(holder, ())}
-            for path in sorted(lookers - self._found.keys()):
+        if self._importers and (self._looking_into or self._computes):
+            holders = self._holders()
+            lookers = {path for holder in holders for path in self._looking_into.get(holder, ())}
+            for path in sorted((lookers - self._found.keys()).union(self._naming_bare(holders))):
                 self._scan_file(path, set())
         # A module that gives an operator another name makes every file that uses that name worth reading.
         known, aliases = set(ENTRY_POINTS), defaultdict(set)
@@ -117,9 +126,18 @@ class PythonFiles:
                 holders.update(name for each in _RENAMES_A_HOLDER for name in each.findall("\n".join(lines)))
         return holders
 
+    def _naming_bare(self, holders: set[str]) -> Iterator[str]:
+        """The files that may use a module of operators as a value."""
+        bare = re.compile(rf"""(?:{"|".join(holders)})["']?\)?[ \t]*(?:[,)\]}}#]|$|or\b|if\b)""", re.MULTILINE)
+        for path in self._importers if self._computes else ():
+            with contextlib.suppress(UnreadableError):
+                if bare.search(_IMPORT.sub("", self._read(path)[1])):
+                    yield path
+
     def _note_lookups(self, path: str, text: str) -> None:
         if "infini" in text and _LIBRARY.search(text):
             self._importers.append(path)
+        self._computes = self._computes or bool(_COMPUTES_A_NAME.search(text))
         for cue, owners in _LOOKS_INSIDE.items():
             for owner in owners.findall(text) if cue in text else ():
                 self._looking_into[owner].add(path)
@@ -169,7 +187,7 @@ class PythonFiles:
         except UnreadableError as error:
             self._note_failure(path, str(error), is_sure)
             return
-        if is_sure or findings.sites or findings.untraced:
+        if is_sure or findings.sites or findings.untraced or findings.layers:
             self._found[path] = Found(lines, source_digest(data), findings)
 
     def _note_failure(self, path: str, why: str, is_sure: bool) -> None:
@@ -180,10 +198,14 @@ class PythonFiles:
 
     def _findings(self, path: str, text: str, aliases: set[str]) -> Findings:
         try:
-            scan = PythonScan(without_tables(text, OURS), functools.partial(self._modules.trace, path), aliases)
+            scan = PythonScan(
+                without_tables(text, OURS), functools.partial(self._modules.trace, path), aliases, self._computes
+            )
             self._exported.update(scan.exported())
         except RecursionError:
             raise UnreadableError("nested too deeply") from None
+        if own := _DEFINES.search(path.replace(os.sep, "/")):  # the entry point itself, which calls the extension
+            scan.findings.untraced = [each for each in scan.findings.untraced if each.text.split()[0] != own[1]]
         return scan.findings
 
     def _scan_notebook(self, path: str, book: notebook.Notebook, aliases: set[str]) -> tuple[list[str], Findings]:

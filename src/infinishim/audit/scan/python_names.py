@@ -24,6 +24,11 @@ _BINDERS = {
 _BLOCKS = ("body", "orelse", "finalbody")
 _LEAVES = ("ctx", "op")
 _IMPORTERS = ("importlib.import_module", "pytest.importorskip")
+_LOOKS = (ast.Attribute, ast.Compare, ast.UnaryOp, ast.Expr, ast.FormattedValue, ast.Subscript)
+_INSPECTORS = (
+    "getattr", "hasattr", "setattr", "delattr", "vars", "getmembers", "dir", "isinstance", "issubclass", "print",
+    "object", "reload",
+)  # fmt: skip
 
 
 class Meaning(NamedTuple):
@@ -130,11 +135,13 @@ class Names:
         self._meanings: dict[ast.AST, frozenset[Meaning]] = {}
         self._visit(tree, self.module, _EVERYWHERE)
         stars = [node for node in self.imports if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
-        self.stars = [_prefix(node) for node in stars if through_stars]
+        self._stars = [(start(node), _prefix(node)) for node in stars if through_stars]
+        self.stars = [prefix for _, prefix in self._stars]
         for scope in self.scopes:
             for name in scope.owners.keys() & scope.bindings.keys():
                 moved = [binding._replace(after=(0, 0), block=None) for binding in scope.bindings.pop(name)]
                 _home(name, scope).bindings[name] += moved
+        self._top_level = {binding.node for bindings in self.module.bindings.values() for binding in bindings}
 
     def meanings(self, node: ast.AST) -> frozenset[Meaning]:
         """All that an expression may stand for."""
@@ -194,6 +201,16 @@ class Names:
         leaves = [leaf for target in targets for leaf in getattr(target, "elts", [target])]
         return all(isinstance(leaf, ast.Name) or _is_own_attribute(leaf) for leaf in leaves)
 
+    def is_put_to_use(self, node: ast.AST) -> bool:
+        """Whether the value is called or handed on, and not just aliased, tested, looked into or named as a type."""
+        parent = self.parents[node]
+        if isinstance(parent, ast.BoolOp | ast.BinOp | ast.IfExp) and node is not getattr(parent, "test", None):
+            return self.is_put_to_use(parent)
+        if isinstance(parent, ast.Call) and node is not parent.func:
+            return last_word(parent.func) not in _INSPECTORS
+        is_a_type_or_test = any(node is getattr(parent, key, None) for key in ("annotation", "returns", "test"))
+        return not (is_a_type_or_test or isinstance(parent, _LOOKS) or self.is_aliased(node))
+
     def _evaluate(self, node: ast.AST) -> Iterable[Meaning]:
         if isinstance(node, ast.Name) or _is_own_attribute(node):
             return self._values(self.bindings_of(node), node)
@@ -203,6 +220,9 @@ class Names:
             if getattr(node.func, "id", None) == "getattr" and (attribute := _literal(node, 1)):
                 return self._member(node.args[0], attribute, node)
             callees = [each for each in self.meanings(node.func) if each.name and not each.called_at]
+            if last_word(node.func) == "__import__" and (module := _literal(node, 0)):
+                has_fromlist = len(node.args) > 3 or any(each.arg == "fromlist" for each in node.keywords)
+                return [Meaning(module if has_fromlist else module.partition(".")[0], node)]
             if (module := _literal(node, 0)) and any(each.name in _IMPORTERS for each in callees):
                 return [Meaning(module, node)]
             return [each._replace(called_at=node) for each in callees] or _UNKNOWN
@@ -223,6 +243,10 @@ class Names:
             yield from _UNKNOWN
             if isinstance(node, ast.Name):
                 yield from (Meaning(star + node.id, node) for star in self.stars)
+        elif self._stars and isinstance(node, ast.Name) and bindings[0].node in self._top_level:
+            # A star counts unless a binding is sure to come after it.
+            last = max((binding.after for binding in bindings if binding.block == _EVERYWHERE), default=(0, 0))
+            yield from (Meaning(star + node.id, node) for at, star in self._stars if at > last)
         for binding in bindings:
             if isinstance(binding.value, ast.expr):
                 yield from self.meanings(binding.value)

@@ -9,7 +9,9 @@ _STRING = "|".join(
 )
 _NAME = r"(?<![\w])[^\W\d]\w*"
 _WORDS = re.compile(rf"#[^\n]*|{_STRING}|({_NAME})", re.DOTALL)
-_HIDDEN_WORDS = re.compile(r"""\bgetattr\(\s*[\w.]+\s*,\s*["'](\w+)|\bf["'][^{\n]{0,200}\{([^}\n]*)""")
+_HIDDEN_WORDS = re.compile(
+    r"""\bgetattr\(\s*[\w.]+\s*,\s*["'](\w+)|\b(?:[fF][rR]?|[rR][fF])["'][^{\n]{0,200}\{([^\n]*)"""
+)
 _TOKENS = re.compile(rf"#[^\n]*|[rRbBuU]{{0,2}}(?:{_STRING})|([\[({{])|([\])}}])|({_NAME})", re.DOTALL)
 _CONSTANTS = ("True", "False", "None")
 _TABLE = 1 << 12

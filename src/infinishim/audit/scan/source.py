@@ -20,6 +20,10 @@ class UnreadableError(ValueError):
     """Says why a file cannot be scanned."""
 
 
+class BinaryError(UnreadableError):
+    """The file is no text."""
+
+
 class Source(NamedTuple):
     text: str
     """With its line ends as they are in the file."""
@@ -52,7 +56,7 @@ def decode(data: bytes, *, python: bool = False) -> Source:
     else:
         source = Source(data.decode("latin-1"), "latin-1")
     if "\0" in source.text:
-        raise UnreadableError("holds NUL bytes; needs text, with a byte-order mark if it is UTF-16")
+        raise BinaryError("holds NUL bytes; needs text, with a byte-order mark if it is UTF-16")
     return source
 
 

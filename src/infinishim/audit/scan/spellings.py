@@ -25,6 +25,13 @@ def _spellings(entry: Entry) -> Iterator[str]:
 
 SPELLINGS = {name: entry for entry in LEGACY for name in _spellings(entry)}
 
+LAYERS = frozenset(
+    f"{shim}{CORE}.{inner}.RoPE"
+    for shim in ("", SHIM)
+    for inner in ("nn", "nn.modules", "nn.modules.rope", "lib._infinicore")
+)
+"""The class that calls the `rope` entry point on its user's behalf."""
+
 MODULES = frozenset(name.rpartition(".")[0] for name in SPELLINGS)
 
 DEPRECATED = frozenset(
@@ -32,6 +39,8 @@ DEPRECATED = frozenset(
 )
 ENTRY_POINTS = frozenset(entry.name for entry in LEGACY if entry.kind == "entry-point")
 WORDS = DEPRECATED | ENTRY_POINTS
+IN_PLACE = frozenset(f"{name}_" for name in ENTRY_POINTS)
+"""As InfiniCore's extension module names the forms that write to an argument."""
 
 COMMON = {"rope": 4, "random_sample": 5}
 """The entry points whose names other libraries use too, with the fewest arguments that a call of ours has."""

@@ -1,7 +1,9 @@
 """List the source files under some paths, as git would see them."""
 
+import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _LINK = "a link to a folder"
+_SPARSE = "a sparse checkout, which lacks some tracked sources"
+_SUBMODULE = re.compile(r'^\s*path\s*=\s*"?(.*?)"?\s*$', re.MULTILINE)
 _PERHAPS_TRACKED = "matched by an ignore rule, and git cannot say whether it is committed"
 
 
@@ -86,6 +90,8 @@ class Walk:
         self.unreadable: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
         """What was left out though it may hold the project's code, and what each is."""
+        self.absent: list[str] = []
+        """Submodules that are not checked out."""
         self.build_files: set[str] = set()
         self.languages: dict[str, Language | None] = {}
         """Of each file found."""
@@ -104,7 +110,7 @@ class Walk:
     @property
     def doubtful(self) -> list[str]:
         """What was skipped and is not known to be other people's code."""
-        return [path for path, what in self.skipped.items() if what in (_LINK, _PERHAPS_TRACKED)]
+        return [path for path, what in self.skipped.items() if what in (_LINK, _SPARSE, _PERHAPS_TRACKED)]
 
     def is_excluded(self, path: str, is_folder: bool = False) -> bool:
         return any(patterns.verdict(path, is_folder) for patterns in self._exclude)
@@ -168,10 +174,28 @@ class Walk:
                 if ".git" in entries:
                     own = self._rules_in(place.folder, os.path.join(".git", "info", "exclude"))
                     place = _Place(place.folder, own, place.folder)
+            if ".gitmodules" in entries:
+                self._note_submodules(entries[".gitmodules"].path)
+            if (place.folder == top or ".git" in entries) and self._is_sparse(place.folder):
+                self.skipped[place.folder] = _SPARSE
             if ".gitignore" in entries:
                 place = place._replace(rules=place.rules + self._rules_in(place.folder))
             self._folders.append(place.folder)
             pending += self._list(place, entries)
+
+    def _note_submodules(self, listing: str) -> None:
+        with contextlib.suppress(UnreadableError, OSError):
+            for name in _SUBMODULE.findall(unix_lines(decode(read_bytes(listing)).text)):
+                path = os.path.normpath(os.path.join(os.path.dirname(listing), name))
+                if not (os.path.isdir(path) and os.listdir(path)) and not self.is_excluded(path, is_folder=True):
+                    self.absent.append(path)
+
+    def _is_sparse(self, folder: str) -> bool:
+        top = work_tree(folder)
+        if top is None or not os.path.exists(os.path.join(top, ".git", "info", "sparse-checkout")):
+            return False
+        sources = (path for path in self._tracked(folder) or () if language_of(path) not in (None, "other"))
+        return any(not os.path.lexists(path) and not self.is_excluded(path) for path in sources)
 
     def _list(self, place: _Place, entries: dict[str, os.DirEntry[str]]) -> Iterator[_Place]:
         """Note a folder's files and links, and yield the folders to enter."""
