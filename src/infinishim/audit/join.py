@@ -61,7 +61,8 @@ def _on_target(records: Sequence[Record], target: str, finite_cache: bool) -> li
 def _by_line(sites: Sequence[Site]) -> dict[tuple[str, int], Site]:
     """For an operator and a line, the innermost call of it that spans the line."""
     found: dict[tuple[str, int], Site] = {}
-    for site in sorted(sites[::-1], key=lambda site: (site.use != "reference", site.line)):
+    backwards = sites[::-1]  # so that the first on a line wins
+    for site in sorted(backwards, key=lambda site: (site.use != "reference", site.line)):
         for lines in (range(site.line, site.finding.last_line + 1), *site.finding.also_at) if site.finding else ():
             found |= {(site.entry.qualified, line): site for line in lines}
     return found
