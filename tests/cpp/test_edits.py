@@ -78,6 +78,14 @@ CALLS = {
         "const std::vector<int64_t> padding_arg = pad(padding);\n    ops::Convolution::Call(x(), w(), b, s(), "
         "padding_arg, d(), false, std::vector<int64_t>(padding_arg.size(), 0), g,\n        y()); // 2-D",
     ),
+    "two names in braces may be iterators": (
+        "ops::ConvInfinilm::Call(x, w, b, Ints{i, j}, s, d, g, y);",
+        "ops::Convolution::Call(x, w, b, s, Ints{i, j}, d, false, std::vector<int64_t>(s.size(), 0), g, y);",
+    ),
+    "beside another use of the new operator": (
+        "if (same) ops::Copy::Call(x, false, y); else ops::RearrangeInfinilm::Call(k, v);",
+        "if (same) ops::Copy::Call(x, false, y); else ops::Copy::Call(k, false, v);",
+    ),
     "a template with exact types": (
         "}\ntemplate <typename T> void g(T n, Tensor x) { ops::ReluInfinilm::Call(x, x);",
         "}\ntemplate <typename T> void g(T n, Tensor x) { ops::Relu::Call(x, x);",
@@ -161,6 +169,7 @@ DECLINED = {
     "template pack": "}\ntemplate <class... T> void g(T &&...x) { ops::ZerosInfinilm::Call(h, c, x...);",
     "template argument": "run<ops::ZerosInfinilm>(x);",
     "class": "auto op = ops::ZerosInfinilm::Make(c, x, y);",
+    "reference in decltype": "using R = decltype((ops::PagedCachingInfinilm::Call(k, v, slots, keys(), values)));",
     "signature": "ops::ZerosInfinilm::Call(x);",
     "signature unclosed": "ops::ZerosInfinilm::Call(x, y",
     "signature of gelu": 'ops::GeluInfinilm::Call(x, std::string{"tanh"}, y);',
@@ -245,6 +254,13 @@ def test_audit_shows_a_guarded_site_as_guarded_and_gives_no_advice(project):
     assert site["guarded"] and "Call" not in site["advice"]
 
 
+def test_dense_cache_write_is_no_fallback_of_the_paged_one(project):
+    paged = "if (paged) ops::PagedCachingInfinilm::Call(k, v, slots, keys, values);"
+    migrated(project, source(paged, "else ops::KvCachingInfinilm::Call(k, v, lengths, keys, values);"))
+    (site,) = project.report()["sites"]
+    assert not site["guarded"] and "ReshapeAndCacheFlash::Call" in site["advice"]
+
+
 def test_files_share_one_header_and_a_later_run_finds_it(project):
     head = "namespace ops = infini::ops;\n"
     for name in ("src/ops/a/a.cc", "src/ops/b/b.cc"):
@@ -295,12 +311,20 @@ def test_advice_is_in_the_sites_names_in_every_report(project):
     """)  # fmt: skip
     first, second = (" ".join(site["advice"].split()) for site in project.report()["sites"])
     assert first.endswith(
-        "infinicore::op::mha_kvcache_( result->unsqueeze(1), (*query)->unsqueeze(1), k_total->permute({0, 2, 1, 3}), "
-        "v_total->permute({0, 2, 1, 3}), totals, pages.value(), std::nullopt, scale_);"
+        "infinicore::op::mha_kvcache_( result->view({result->size(0), 1, result->size(1), result->size(2)}), "
+        "(*query)->unsqueeze(1), k_total->permute({0, 2, 1, 3}), v_total->permute({0, 2, 1, 3}), totals, "
+        "pages.value(), std::nullopt, scale_);"
     )
     assert "mha_kvcache( x->unsqueeze(1)," in second and second.endswith("totals, pages, slopes, 1.0f)->squeeze(1)")
     for text in (project.migrate().stderr, *(project.audit("--format", kind).stdout for kind in ("markdown", "html"))):
-        assert "totals, pages.value(), std::nullopt, scale_);" in text
+        assert "totals, pages.value(), std::nullopt, scale_);" in " ".join(text.split())
+
+
+def test_advice_evaluates_a_computed_output_once(project):
+    project.write("a.cc", "void f(T attended) { infinicore::op::paged_attention_(next(), q, k, v, t, n, s, 1.0f); }")
+    (site,) = project.report()["sites"]
+    assert site["advice"].count("next()") == 1 and "Tensor attended1 = next();" in site["advice"]
+    assert "attended1->view({attended1->size(0), 1," in site["advice"]
 
 
 def test_macro_is_advised_in_its_parameters_names(project):

@@ -6,8 +6,8 @@ namespace infinicore {
 
 using Strides = std::vector<std::ptrdiff_t>;
 
-static Tensor viewed(const View &view, const Shape &shape, const Strides &strides) {
-    return View{const_cast<void *>(view.data()), shape, view.dtype(), view.device(), strides};
+static Tensor viewed(const View &held, const Shape &shape, const Strides &strides) {
+    return View{const_cast<void *>(held.data()), shape, held.dtype(), held.device(), strides};
 }
 
 Tensor Tensor::empty(const Shape &shape, DataType, int) {
@@ -19,25 +19,41 @@ Tensor Tensor::empty(const Shape &shape, DataType, int) {
 
 Shape Tensor::shape() const {
     Shape sizes;
-    for (std::size_t axis = 0; axis < view.ndim(); ++axis) sizes.push_back(view.size(axis));
+    for (std::size_t axis = 0; axis < held.ndim(); ++axis) sizes.push_back(held.size(axis));
     return sizes;
+}
+
+// As in InfiniCore, the stride of an axis of size 1 counts.
+bool Tensor::is_contiguous() const {
+    std::ptrdiff_t step = 1;
+    for (auto axis = held.ndim(); axis--; step *= held.size(axis)) {
+        if (held.stride(axis) != step) return false;
+    }
+    return true;
+}
+
+Tensor Tensor::view(const Shape &shape) const {
+    INFINICORE_ASSERT(is_contiguous());
+    Strides strides(shape.size(), 1);
+    for (auto axis = shape.size(); --axis;) strides[axis - 1] = strides[axis] * shape[axis];
+    return viewed(held, shape, strides);
 }
 
 Tensor Tensor::permute(const Shape &order) const {
     Shape sizes;
     Strides strides;
-    for (auto axis : order) sizes.push_back(view.size(axis)), strides.push_back(view.stride(axis));
-    return viewed(view, sizes, strides);
+    for (auto axis : order) sizes.push_back(held.size(axis)), strides.push_back(held.stride(axis));
+    return viewed(held, sizes, strides);
 }
 
 Tensor Tensor::unsqueeze(std::size_t at) const {
     Shape sizes;
     Strides strides;
-    for (std::size_t axis = 0; axis < view.ndim(); ++axis) {
+    for (std::size_t axis = 0; axis < held.ndim(); ++axis) {
         if (axis == at) sizes.push_back(1), strides.push_back(0);
-        sizes.push_back(view.size(axis)), strides.push_back(view.stride(axis));
+        sizes.push_back(held.size(axis)), strides.push_back(held.stride(axis));
     }
-    return viewed(view, sizes, strides);
+    return viewed(held, sizes, strides);
 }
 
 namespace op {
@@ -48,24 +64,25 @@ static const Optional none;
 static const std::vector<int64_t> no_window{-1, -1};
 
 void paged_attention_(Tensor out, T q, T k, T v, T table, T lengths, Maybe, float scale) {
-    ops::PagedAttentionInfinilm::Call(q.view, k.view, v.view, table.view, lengths.view, none, scale, out.view);
+    ops::PagedAttentionInfinilm::Call(q.held, k.held, v.held, table.held, lengths.held, none, scale, out.held);
 }
 
 void paged_attention_prefill_(Tensor out, T q, T k, T v, T table, T lengths, T offsets, Maybe, float scale) {
-    ops::PagedAttentionPrefillInfinilm::Call(q.view, k.view, v.view, table.view, lengths.view, offsets.view, none, scale,
-                                             out.view);
+    ops::PagedAttentionPrefillInfinilm::Call(q.held, k.held, v.held, table.held, lengths.held, offsets.held, none, scale,
+                                             out.held);
 }
 
 void mha_kvcache_(Tensor out, T q, T k, T v, T lengths, T table, Maybe, float scale) {
-    ops::FlashAttnWithKvcache::Call(q.view, k.view, v.view, none, none, none, none, Optional{lengths.view}, none, none,
-                                    Optional{table.view}, none, std::optional<double>{scale}, true, no_window, 0.0,
-                                    true, int64_t{0}, false, out.view, none);
+    INFINICORE_ASSERT(out.is_contiguous());  // InfiniCore would copy it twice
+    ops::FlashAttnWithKvcache::Call(q.held, k.held, v.held, none, none, none, none, Optional{lengths.held}, none, none,
+                                    Optional{table.held}, none, std::optional<double>{scale}, true, no_window, 0.0,
+                                    true, int64_t{0}, false, out.held, none);
 }
 
 void mha_varlen_(Tensor out, T q, T k, T v, T cu_q, T cu_k, Maybe table, int max_q, int max_k, Maybe, float scale) {
-    ops::FlashAttnVarlenFunc::Call(q.view, k.view, v.view, cu_q.view, cu_k.view, none, Optional{table->view},
+    ops::FlashAttnVarlenFunc::Call(q.held, k.held, v.held, cu_q.held, cu_k.held, none, Optional{table->held},
                                    int64_t{max_q}, int64_t{max_k}, 0.0, std::optional<double>{scale}, true, no_window,
-                                   0.0, false, false, out.view, none, none);
+                                   0.0, false, false, out.held, none, none);
 }
 
 } // namespace op

@@ -17,18 +17,20 @@ using Shape = std::vector<std::size_t>;
 enum class DataType { I32 };
 
 struct Tensor {
-    Tensor(const View &view) : view{view} {}
-    Tensor(const simulator::Buffer &buffer) : view{buffer.tensor()} {}
+    Tensor(const View &held) : held{held} {}
+    Tensor(const simulator::Buffer &buffer) : held{buffer.tensor()} {}
     static Tensor empty(const Shape &shape, DataType, int device);
 
     const Tensor *operator->() const { return this; }
     Shape shape() const;
     int device() const { return 0; }
-    bool is_contiguous() const { return view.IsContiguous(); }
+    std::size_t size(std::size_t axis) const { return held.size(axis); }
+    bool is_contiguous() const;
+    Tensor view(const Shape &shape) const;
     Tensor permute(const Shape &order) const;
     Tensor unsqueeze(std::size_t axis) const;
 
-    View view;
+    View held;
     std::shared_ptr<simulator::Buffer> storage;
 };
 
@@ -40,13 +42,13 @@ namespace op {
 
 namespace infiniops {
 struct TensorMeta {
-    explicit TensorMeta(const Tensor &tensor) : view{tensor.view} {}
+    explicit TensorMeta(const Tensor &tensor) : held{tensor.held} {}
     View tensor(const Tensor &tensor) const {
-        View moved = view;
-        moved.data() = const_cast<void *>(tensor.view.data());
+        View moved = held;
+        moved.data() = const_cast<void *>(tensor.held.data());
         return moved;
     }
-    View view;
+    View held;
 };
 } // namespace infiniops
 

@@ -38,6 +38,8 @@ _ENTRY_POINTS = [entry for entry in LEGACY if entry.kind == "entry-point"]
 _BACKENDS = {f"{entry.name}_impl": entry for entry in _ENTRY_POINTS}
 _SUCCESSORS = {entry: CATALOGUE[f"{OPS}.{entry.successor}"].class_name for entry in LEGACY if entry.twin is entry}
 _CANONICAL = frozenset(_SUCCESSORS.values())
+_NARROWER = frozenset(("FlashAttnWithKvcache", "FlashAttnVarlenFunc", "RotaryEmbedding", "TopkSoftmax"))
+"""Replacements that take fewer layouts. Beside any other, a legacy call is no fallback but more work."""
 
 # `in` is far faster than a regular expression, but finds "rope" in "property" and "Infinilm" in "InfinilmModel".
 _SUFFIXES = (
@@ -130,7 +132,7 @@ class CppScan:
         return Scope("namespace", aliases=aliases, opened=tuple(name for name in scope.opened if name in _NAMESPACES))
 
     def _mark_guarded(self) -> None:
-        paired = [entry for entry in self._calls if _SUCCESSORS.get(entry) in self._canonical]
+        paired = [entry for entry in self._calls if _SUCCESSORS.get(entry) in _NARROWER.intersection(self._canonical)]
         branches = Branches(self._tokens if paired else ())
         for entry in paired:
             calls = self._calls[entry]

@@ -1,6 +1,7 @@
 """What to write by hand at a C++ site: statements in the site's own names, which compile and link in its place."""
 
 import contextlib
+import itertools
 import re
 import textwrap
 from collections import defaultdict
@@ -43,14 +44,13 @@ _LAMBDAS = {
 """The header's helpers, so that advice needs no header of ours."""
 
 _CORE_CACHES = ("$k_cache->permute({0, 2, 1, 3})", "$v_cache->permute({0, 2, 1, 3})")
+_ONE_TOKEN = "$out->view({$out->size(0), 1, $out->size(1), $out->size(2)})"
+"""To InfiniCore the result of `unsqueeze` is not contiguous, and it would copy such an output there and back."""
 _CORE_FORMS = {
     "paged_attention": (
         "q k_cache v_cache block_tables seq_lens alibi_slopes scale",
         "mha_kvcache",
-        (
-            "$out->unsqueeze(1)", "$q->unsqueeze(1)", *_CORE_CACHES, "$seq_lens", "$block_tables", "$alibi_slopes",
-            "$scale",
-        ),
+        (_ONE_TOKEN, "$q->unsqueeze(1)", *_CORE_CACHES, "$seq_lens", "$block_tables", "$alibi_slopes", "$scale"),
     ),
     "paged_attention_prefill": (
         "q k_cache v_cache block_tables seq_lens cum_seq_lens_q alibi_slopes scale",
@@ -168,6 +168,11 @@ def _for_entry_point(source: CppSource, first: int | None, entry: Entry) -> Iter
     yield from _comment(
         'Build InfiniCore with --aten=y and --flash-attn. InfiniLM\'s attention backend "flash-attn" already calls it.'
     )
+    yield from _comment("On Ascend and QY each call copies caches that are views, so allocate them token-major there.")
+    if call and not returns and _ONE_TOKEN in templates and not call.is_inert(call.arguments[0]):
+        taken = source.names_around(call.first)
+        operands["out"] = next(name for at in itertools.count() if (name := f"attended{at or ''}") not in taken)
+        yield f"const infinicore::Tensor {operands['out']} = {names['out']};"
     if function == "mha_varlen":
         offsets = KEY_OFFSETS.replace("$seq_lens", names["seq_lens"])
         yield from _comment(f"cu_seqlens_k: {offsets}. InfiniLM has it as attn_metadata.cu_seqlens.")

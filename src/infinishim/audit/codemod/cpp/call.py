@@ -15,6 +15,7 @@ from infinishim.audit.text import count
 _REMARK = re.compile(r"(?:[ \t]*/\*(?:(?!\*/)[^\r\n])*\*/)*(?:[ \t]*//[^\r\n]*)?(?=[ \t]*[\r\n])")
 _OUTSIDE_TEMPLATE_ARGUMENTS = frozenset(("?", "|", "=", ";", ")"))
 _STARTS_A_CLAUSE = frozenset(("case", "default", "?", ":", ";", "{", "}"))
+_UNEVALUATED = frozenset(("decltype", "noexcept", "sizeof", "typeid"))
 _ACCESSORS = frozenset(("tensor", "value", "data", "get", "at", "size", "Tensor", ">"))
 """Calls whose results own no storage. The last closes the arguments of a cast or of `std::optional`."""
 
@@ -76,6 +77,13 @@ class CppCall:
     def ends_block(self) -> bool:
         """So that what is declared before it is seen by nothing else, and no jump can cross that."""
         return self.stands_in_block and self.source.token(self.closing + 2) == "}"
+
+    @property
+    def is_unevaluated(self) -> bool:
+        source = self.source
+        earlier = range(max(self.first - 64, 0), self.first)
+        operands = (at + 1 for at in earlier if source.tokens[at] in _UNEVALUATED and source.tokens[at + 1] == "(")
+        return any(source.partner.get(opening, 0) > self.first for opening in operands)
 
     def _before(self) -> int:
         """The token before the call in every build, or -1."""

@@ -80,8 +80,10 @@ class Draft:
     def _spatial_rank(self) -> str:
         """From an argument that costs nothing to read again, if there is one."""
         for name in ("padding", "stride", "dilation"):
-            if listed := re.fullmatch(r"[\w:<>]+\{(\w+(?:,\w+)+|\d+)\}", self._compact(name)):
-                return str(listed[1].count(",") + 1)
+            listed = re.fullmatch(r"[\w:<>]+\{(\w+(?:,\w+)*)\}", self._compact(name))
+            items = listed[1].split(",") if listed else []
+            if len(items) > 2 or (items and all(map(str.isdigit, items))):  # two names may be iterators
+                return str(len(items))
         ranks = {name: f"${name}.size()" for name in ("padding", "stride", "dilation")}
         ranks |= {name: f"${name}.ndim() - 2" for name in ("input", "weight", "out")}
         return next((rank for name, rank in ranks.items() if self.is_inert(name)), ranks["padding"])

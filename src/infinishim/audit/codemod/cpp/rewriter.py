@@ -136,9 +136,9 @@ class _FileRewrite:
             scratch = self._plans.scratch(draft, call)
             self._edits.append(scratch.member)
             before.append(scratch.check)
+        self._edits.append(Replacement(draft, call, guard).edit(before))
         if "@" in spelled:
             self._tree.header_users.add(self._file.path)
-        self._edits.append(Replacement(draft, call, guard).edit(before))
         self._includes.follow(entry, call.callee, headers, keeps_legacy=guard)
         return Outcome(site, note=_review(draft, guard), replacement=f"{entry.successor}, where it fits" * guard)
 

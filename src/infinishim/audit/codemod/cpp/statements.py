@@ -6,6 +6,7 @@ from infinishim.audit.codemod.cpp.call import CppCall
 from infinishim.audit.codemod.cpp.draft import Draft, successor_of
 from infinishim.audit.codemod.cpp.forms import exact
 from infinishim.audit.codemod.cpp.layout import filled, relaid
+from infinishim.audit.codemod.fixer import decline
 from infinishim.audit.codemod.outcome import Edit
 
 _FITS = ("$q", "$k_cache", "$v_cache", "$block_tables", "$seq_lens", "$alibi_slopes", "$out")
@@ -45,6 +46,8 @@ class Replacement:
     def _lambda(self) -> Edit:
         """Only the callee changes, so this can stand anywhere, and temporaries last through the call."""
         draft, source = self._draft, self._source
+        if self._call.is_unevaluated:
+            raise decline("reference", "it is never evaluated, and C++17 allows no lambda there; needs a real call")
         named = zip(draft.arguments, draft.name(list(draft.arguments)), strict=True)
         dropped = [] if self._guard else draft.dropped()
         parameters = [f"const {kind} &{'' if name in dropped else draft.names[name]}" for name, (kind, _) in named]
