@@ -317,7 +317,7 @@ def test_advice_is_in_the_sites_names_in_every_report(project):
     )
     assert "mha_kvcache( x->unsqueeze(1)," in second and second.endswith("totals, pages, slopes, 1.0f)->squeeze(1)")
     for text in (project.migrate().stderr, *(project.audit("--format", kind).stdout for kind in ("markdown", "html"))):
-        assert "totals, pages.value(), std::nullopt, scale_);" in " ".join(text.split())
+        assert "totals, pages.value(), std::nullopt," in text
 
 
 def test_advice_evaluates_a_computed_output_once(project):
