@@ -71,6 +71,7 @@ def test_code_in_another_language_that_names_an_operator_gets_a_notice(project, 
     [
         ("model.json", '{"activation": "infini.ops.relu_infinilm"}', True),
         ("baseline.json", '{"operator": "relu_infinilm", "text": "from infini.ops import relu_infinilm"}', False),
+        ("pyproject.toml", 'attention = "infinicore:paged_attention"', True),
         ("vendor.patch", "+ops.relu_infinilm(x, y)\n", True),
         ("migrate.diff", "-ops.relu_infinilm(x, y)\n+ops.relu(x, y)\n", False),
         ("tool", f"#!/usr/bin/python\n{CALL}".encode("utf-16"), True),
@@ -203,7 +204,7 @@ def test_without_git_the_ignored_code_is_named(project):
 def test_environment_is_skipped_with_a_notice_and_never_rewritten(project, marker, skipped, what):
     if marker:
         project.write(marker, "engine/a.py,sha256=x,1\n")
-    theirs = project.write(f"{skipped}/a.py", CALL)
+    theirs = project.write(f"{skipped}/bin/a.py", CALL)
     project.write("deps/own.py", CALL)
     assert project.sites("path") == [("deps/own.py",)]
     assert notices(project) == [f"{skipped} is {what}; skipped"]
@@ -270,6 +271,13 @@ def test_re_export_is_found_from_another_folder_and_outside_the_scanned_paths(pr
         "from infini import ops\ngetattr(custom or ops, name)(x, y)",
         "from infini import ops\nfor each in (torch, ops): getattr(each, name)(x, y)",
         "import infini.ops\nlib: Any = infini.ops; getattr(lib, name)(x, y)",
+        "import torch\ntorch.ops.infini.relu_infinilm(x, y)",
+        "import pydoc\npydoc.locate('infini.ops.' + name)(x, y)",
+        "x = 1\nload(f'infinicore:{name}')",
+        "import infini\nreduce(getattr, path.split('.'), infini)(x, y)",
+        "import importlib\ngetattr(importlib.import_module(os.getenv('LIB', 'infinicore')), name)(x)",
+        "import infinicore\nlibs = {'a': infinicore}\npartial(libs['a'].random_sample, topk=1)",
+        "x = 1\nexec(b'ops.relu_infinilm(x, y)')",
         "from elsewhere import relu_infinilm as relu\nrelu(x, y)",
         "from elsewhere import *\nmha_varlen(*args)",
         "def f(ops):\n    getattr(ops, 'relu_infinilm')(x, y)",
@@ -309,6 +317,8 @@ def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
         "import infinicore, _infinilm\ngetattr(torch, name); load('_infinilm'); hasattr(infinicore, 'paged_attention')",
         "import infinicore\neval(f'torch.ops.{name}')",
         "from infini import ops\nEngine(ops)",
+        "import infinicore, torch\ngetattr(torch.ops, name); torch.ops.xla.paged_attention(q)",
+        "def __repr__(self):\n    print('infinicore.' + self.name)\n    return f'infinicore.{self.name}'",
         "from infini import ops\nif ops is not None and hasattr(ops, 'relu'): getattr(torch, name)",
         "from elsewhere import *\ndef paged_attention(): pass\npaged_attention()",
         "__all__ = ['relu_infinilm']",
@@ -328,6 +338,33 @@ def test_module_that_is_handed_to_code_that_computes_names_gets_a_notice(project
     project.write("a.py", "from infini import ops\nEngine(ops)\n")
     project.write("engine.py", "def run(self, name):\n    getattr(self.backend, name)(x, y)\n")
     assert notices(project) == ["a.py:2: ops is handed on as a value; not counted"]
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        "from base import Base\nclass A(Base): f = lambda self, name: getattr(self.lib, name)",
+        "from base import Base\ngetattr(Base.lib, name)",
+    ],
+)
+def test_computed_member_of_a_module_that_another_files_class_holds_gets_a_notice(project, user):
+    project.write("base.py", "import infinicore\nclass Base:\n    lib = infinicore\n")
+    project.write("a.py", user)
+    assert [each.partition(" ")[0] for each in notices(project)] == ["a.py:2:"]
+
+
+def test_notebook_gets_the_names_of_a_script_that_it_runs(project):
+    project.write("setup_cell.py", "from infini.ops import relu_infinilm as act\n")
+    project.write("a.ipynb", '{"cells": [{"cell_type": "code", "source": "%run -i setup_cell.py\\nact(x, y)"}]}')
+    assert project.sites("path", "cell_line") == [("a.ipynb", 2)]
+
+
+def test_it_is_not_done_if_an_environment_was_made_in_a_folder_of_code(project):
+    project.write("a.py", "")
+    project.write("service/pyvenv.cfg", "")
+    assert project.report()["done"]
+    project.write("service/serve.py", CALL)
+    assert not project.report()["done"] and "other code" in notices(project)[0]
 
 
 def test_an_entry_points_own_definition_gets_no_notice(project):

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Collection
 
+from infinishim.audit.scan.languages import CPP, PYTHON
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes
 
 _BY_CONTENT = {"pyvenv.cfg": "a virtual environment", "conda-meta": "a conda environment"}
@@ -14,9 +15,18 @@ _BY_NAME = {
     ".ipynb_checkpoints": "a folder of Jupyter's backups",
 }
 
+SHARED = "a virtual environment, with other code beside it"
+
+
+def _is_code(folder: str, name: str) -> bool:
+    is_a_project = name in ("pyproject.toml", "setup.cfg") or name.lower().endswith((*PYTHON, *CPP, ".ipynb"))
+    return is_a_project or os.path.isfile(os.path.join(folder, name, "__init__.py"))
+
 
 def environment(folder: str, names: Collection[str]) -> str | None:
     """What a folder with these entries is, if it is no part of the project."""
+    if "pyvenv.cfg" in names and any(_is_code(folder, name) for name in names):
+        return SHARED
     by_content = (what for name, what in _BY_CONTENT.items() if name in names)
     return next(by_content, _BY_NAME.get(os.path.basename(folder)))
 

@@ -18,6 +18,7 @@ MAX_BYTES = 256 << 20
 
 _RUNS_ITS_BODY = re.compile(r"%%(time|timeit|capture|prun|debug|python3?)\b")
 _RUNS_ITS_LINE = re.compile(r"(?:\w+\s*=\s*)?%{1,2}(?:time|timeit|memit|prun)\s+(?:-[nrpls] ?\w+\s+|-\w+\s+)*(?=\S)")
+_RUNS_A_SCRIPT = re.compile(r"%run +(?:-\w +)*(?:\./)?((?:[a-zA-Z_]\w*/)*[a-zA-Z_]\w*)\.py\s*$")
 _IS_MAGIC = re.compile(r"(?:[\w., ]+=\s*)?(?:%{1,2}[a-zA-Z]|!(?!=))|\?|[\w.]+\?{1,2}$|(?:pip|conda|cd|ls) [^=(]")
 
 
@@ -103,6 +104,8 @@ def _without_magics(lines: list[str]) -> Iterator[str]:
         elif prefix := _RUNS_ITS_LINE.match(code):
             yield indent + "0;".ljust(prefix.end()) + code[prefix.end() :]
             continue
+        elif script := _RUNS_A_SCRIPT.match(code):  # which leaves its names behind
+            yield f"{indent}from {script[1].replace('/', '.')} import *"
         elif _IS_MAGIC.match(code):
             yield indent + "0"
         else:

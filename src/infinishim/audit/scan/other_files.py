@@ -8,7 +8,7 @@ from infinishim.audit.scan.languages import BUILD_FILE, OTHER
 from infinishim.audit.scan.source import BinaryError, UnreadableError, decode, read_bytes, unix_lines
 from infinishim.audit.scan.spellings import NAMED, OURS
 
-_AS_CODE = re.compile(rf"(?:\w\.|::|import ){NAMED.pattern}|{NAMED.pattern}(?:\(|::)")
+_AS_CODE = re.compile(rf"(?:\w[.:]|::|import ){NAMED.pattern}|{NAMED.pattern}(?:\(|::)")
 _AS_A_VALUE = re.compile(r'"infini(?:core|shim)?[.:][\w.:]+"')
 _ADDED = re.compile(r"^\+")
 

@@ -41,11 +41,11 @@ class PythonScan:
     Args:
         trace: Without it, the module is read alone.
         aliases: The other names that the project's modules give to operators.
-        has_lookups: Whether any of them takes a member by a computed name.
+        holders: The names that they give to modules of operators; empty unless one may take a member unseen.
     """
 
     def __init__(
-        self, text: str, trace: Trace | None = None, aliases: Set[str] = frozenset(), has_lookups: bool = False
+        self, text: str, trace: Trace | None = None, aliases: Set[str] = frozenset(), holders: Set[str] = frozenset()
     ) -> None:
         self.tree = parse(text)
         self.names = Names(self.tree, through_stars=trace is not None)
@@ -54,7 +54,7 @@ class PythonScan:
         self.nodes: dict[Finding, ast.AST] = {}
         """The expression that names the operator at each site."""
         self._lines = text.split("\n")
-        doubts = Doubts(self.names, self._trace, has_lookups)
+        doubts = Doubts(self.names, self._trace, holders)
         self._words = self.names.carriers(WORDS | IN_PLACE | aliases)
         self._find_sites(doubts)
         self.findings.untraced = doubts.all()

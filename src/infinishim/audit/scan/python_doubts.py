@@ -1,6 +1,7 @@
 """Find where a Python module may reach a legacy operator by a way that cannot be followed without running it."""
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Iterator, Set
 
@@ -9,16 +10,17 @@ from infinishim.audit.scan.python_names import Names, imported, last_word, start
 from infinishim.audit.scan.spellings import COMMON, DEPRECATED, IN_PLACE, MODULES, NAMED, OWN, SPELLINGS, WORDS
 
 _FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
-_OPEN_ENDED = re.compile(r"([\w.]+)\.(?:\{\w*\}|%s|$)")
+_OPEN_ENDED = re.compile(r"([\w.]+)[.:](?:\{\w*\}|%s|$)")
 _TRACED_TO_A_MODULE = ("paged_attention", "relu_infinilm", "rope")
 """One operator of each module that has any."""
 _MODULES_AND_PACKAGES = MODULES | {"infinicore.ops"}
+_WITH_THEIR_PARENTS = MODULES | {"infini", "infinicore.nn"}
 _OTHER_LIBRARIES = ("numpy.", "random.", "torch.")
 
 
 class Doubts:
-    def __init__(self, names: Names, trace: Callable[[str], Set[str]], has_lookups: bool) -> None:
-        self._names, self._trace, self._has_lookups = names, trace, has_lookups
+    def __init__(self, names: Names, trace: Callable[[str], Set[str]], holders: Set[str]) -> None:
+        self._names, self._trace, self._holders = names, trace, holders
         self._found: set[Mention] = set()
 
     def weigh(self, node: ast.AST, call: ast.Call | None) -> None:
@@ -30,14 +32,16 @@ class Doubts:
 
     def all(self) -> list[Mention]:
         for node in self._names.parents:
-            if type(node) is ast.Constant and isinstance(node.value, str):
-                self._weigh_string(node, node.value)
+            if type(node) is ast.Constant and isinstance(node.value, str | bytes):
+                self._weigh_string(node, node.value if isinstance(node.value, str) else node.value.decode("latin-1"))
             elif (owner := _looked_into(node)) and self._holds_operators(owner) and not self._is_a_dtype(node):
                 self._found.add(Mention(start(node)[0], f"a member of {ast.unparse(owner)} is chosen at run time"))
             elif type(node) is ast.Call and last_word(node.func) == "globals":
                 for module in MODULES.intersection(star[:-1] for star in self._names.stars):
                     self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
-        for node in self._names.reads if self._has_lookups else ():
+        for node in self._names.reads if self._holders else ():
+            if self._imports_by_a_variable(node):
+                self._found.add(Mention(start(node)[0], "a module of operators may be imported by a computed name"))
             if self._names.is_put_to_use(node) and self._is_a_module_of_ours(node):
                 self._found.add(Mention(start(node)[0], f"{ast.unparse(node)} is handed on as a value"))
         for node in self._names.imports:
@@ -48,7 +52,17 @@ class Doubts:
 
     def _is_a_module_of_ours(self, node: ast.AST) -> bool:
         names = {each.name for each in self._names.meanings(node) if not each.called_at}
-        return any(name in MODULES and name not in SPELLINGS for name in names)
+        return any(name in _WITH_THEIR_PARENTS and name not in SPELLINGS for name in names)
+
+    def _imports_by_a_variable(self, node: ast.AST) -> bool:
+        """As in `import_module(os.getenv("BACKEND", "infinicore"))`."""
+        if type(node) is not ast.Call or last_word(node.func) not in ("import_module", "__import__") or not node.args:
+            return False
+        return not isinstance(node.args[0], ast.Constant | ast.JoinedStr) and self._quotes_a_module
+
+    @functools.cached_property
+    def _quotes_a_module(self) -> bool:
+        return any(type(node) is ast.Constant and node.value in MODULES for node in self._names.parents)
 
     def _is_a_dtype(self, lookup: ast.AST) -> bool:
         """As in `getattr(infinicore, config.torch_dtype)`, and not `getattr(ops, KERNELS[x.dtype])`."""
@@ -60,7 +74,7 @@ class Doubts:
     def _untraced_words(self, node: ast.AST) -> Iterator[str]:
         bindings, word = self._names.bindings_of(node), last_word(node)
         for meaning in self._names.meanings(node):
-            if meaning.called_at or meaning.name.startswith(_OTHER_LIBRARIES):
+            if meaning.called_at or (meaning.name.startswith(_OTHER_LIBRARIES) and word not in DEPRECATED):
                 continue
             if meaning.name:
                 is_alias = meaning.origin is not node
@@ -84,6 +98,8 @@ class Doubts:
     def _holds_operators(self, owner: ast.AST) -> bool:
         if isinstance(owner, ast.Subscript) and getattr(owner.slice, "value", None) in MODULES:  # of sys.modules
             return True
+        if isinstance(owner, ast.Attribute) and owner.attr in self._holders and self._is_out_of_sight(owner):
+            return True
         return any(
             each.name in MODULES
             or any(
@@ -92,6 +108,11 @@ class Doubts:
             for each in self._names.meanings(owner)
             if each.name and not each.called_at
         )
+
+    def _is_out_of_sight(self, attribute: ast.Attribute) -> bool:
+        """Whether it is of an object, such as an instance whose base class set it."""
+        owners = [each.name for each in self._names.meanings(attribute.value)]
+        return not self._names.bindings_of(attribute) and any(self._trace(each) == {OWN} or not each for each in owners)
 
     def _weigh_string(self, node: ast.Constant, text: str) -> None:
         parent = self._names.parents[node]
@@ -106,8 +127,24 @@ class Doubts:
             self._found.add(Mention(node.lineno, f"a string names {text}"))
         elif (fragment := _FRAGMENT.fullmatch(text)) and self._is_joined(node, text):
             self._found.add(Mention(node.lineno, f"a name that ends in {fragment[1]} is put together"))
-        elif (module := _OPEN_ENDED.match(text)) and self._is_joined(node, text) and self._spells_a_module(module[1]):
-            self._found.add(Mention(node.lineno, f"a member of {module[1]} is chosen at run time"))
+        elif module := self._module_opened_by(node, text):
+            self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+
+    def _module_opened_by(self, node: ast.AST, text: str) -> str | None:
+        """As in `"infini.ops." + name`."""
+        match = _OPEN_ENDED.match(text)
+        if match and self._is_joined(node, text) and self._spells_a_module(match[1]) and not self._is_for_people(node):
+            return match[1]
+        return None
+
+    def _is_for_people(self, text: ast.AST) -> bool:
+        """Whether it is printed, or a `repr`, so that nothing is looked up by it."""
+        while isinstance(taker := self._names.parents[text], ast.JoinedStr | ast.BinOp):
+            text = taker
+        if isinstance(taker, ast.Return):
+            return getattr(self._names.parents[taker], "name", "") in ("__repr__", "__str__")
+        is_raised = isinstance(self._names.parents.get(taker), ast.Raise)
+        return isinstance(taker, ast.Call) and (is_raised or last_word(taker.func) == "print")
 
     def _spells_a_module(self, text: str) -> bool:
         first, dot, rest = text.partition(".")

@@ -45,10 +45,14 @@ _LOOKS_INSIDE = {
 }
 """Each finds the last word of an object whose members are taken by a computed name."""
 _COMPUTES_A_NAME = re.compile(
-    r"""getattr\b(?!\([^,]{1,200},\s*["']\w+["']\s*[,)])|vars\(|getmembers\(|__dict__|getter\("""
+    r"""getattr\b(?!\([^,(]{1,200},\s*["']\w+["']\s*[,)])|vars\(|getmembers\(|__dict__|getter\("""
 )
+_TAKES_A_NAMESAKE = [(f".{word}", re.compile(rf"\.{word}(?<!\bself\.{word})\b(?![(.]| import| ?=)")) for word in COMMON]
+"""As in `partial(backend.rope, ...)`, where neither the name nor any arguments tell whose it is."""
+_OPENS_A_PATH = re.compile(r"""["']infini(?:\.ops|core)[\w.]*[.:]["'{%]""")
+_SPELLS_A_MODULE = re.compile(r"""["']infini(?:\.ops|core)[\w.]*["']""")
 _DEFINES = re.compile(r"/infinicore/(?:ops|nn/functional)/(\w+)\.py$")
-_HOLDERS = ("ops", "infinicore", "functional")
+_HOLDERS = ("ops", "infinicore", "functional", "infini")
 _IMPORT = re.compile(r"^[ \t]*(?:import|from) [\w., ]*", re.MULTILINE)
 _LIBRARY = re.compile(r"infini(?:core|shim)?\b")
 _MENTIONS_A_HOLDER = re.compile("|".join(_HOLDERS))
@@ -76,6 +80,8 @@ def _may_reach_ours(text: str) -> bool:
     found = {word for word, whole in _ENTRY_POINTS if word in text and whole.search(text)}
     if found - {*COMMON, "RoPE"} or (found and not {*found, *IN_PLACE}.isdisjoint(words_in(text))):
         return True
+    if "infini" in text and _OPENS_A_PATH.search(text):
+        return True
     return any(word in text for word, _ in _SUFFIXES) and bool(_FRAGMENT.search(text))
 
 
@@ -93,15 +99,17 @@ class PythonFiles:
         self._looking_into: dict[str, set[str]] = defaultdict(set)
         self._importers: list[str] = []
         self._computes = False
-        """Whether a file read so far takes some member by a computed name."""
+        """Whether a file read so far takes some member by a computed name, or by one that other libraries use too."""
+        self._held: set[str] = set()
 
     def scan(self) -> dict[str, Found]:
         for path in self._paths:
             self._scan_file(path)
         if self._importers and (self._looking_into or self._computes):
             holders = self._holders()
+            self._held = holders if self._computes else set()
             lookers = {path for holder in holders for path in self._looking_into.get(holder, ())}
-            for path in sorted((lookers - self._found.keys()).union(self._naming_bare(holders))):
+            for path in sorted(lookers.union(self._naming_bare(holders))):
                 self._scan_file(path, set())
         # A module that gives an operator another name makes every file that uses that name worth reading.
         known, aliases = set(ENTRY_POINTS), defaultdict(set)
@@ -131,13 +139,16 @@ class PythonFiles:
         bare = re.compile(rf"""(?:{"|".join(holders)})["']?\)?[ \t]*(?:[,)\]}}#]|$|or\b|if\b)""", re.MULTILINE)
         for path in self._importers if self._computes else ():
             with contextlib.suppress(UnreadableError):
-                if bare.search(_IMPORT.sub("", self._read(path)[1])):
+                text = self._read(path)[1]
+                if bare.search(_IMPORT.sub("", text)) or _SPELLS_A_MODULE.search(text):
                     yield path
 
     def _note_lookups(self, path: str, text: str) -> None:
         if "infini" in text and _LIBRARY.search(text):
             self._importers.append(path)
-        self._computes = self._computes or bool(_COMPUTES_A_NAME.search(text))
+        if not self._computes:
+            takes_one = any(cue in text and pattern.search(text) for cue, pattern in _TAKES_A_NAMESAKE)
+            self._computes = takes_one or bool(_COMPUTES_A_NAME.search(text))
         for cue, owners in _LOOKS_INSIDE.items():
             for owner in owners.findall(text) if cue in text else ():
                 self._looking_into[owner].add(path)
@@ -151,7 +162,7 @@ class PythonFiles:
                 text = self._read(path)[1]
             except UnreadableError:
                 continue
-            for word in words_in(text) if "import" in text else ():
+            for word in words_in(text) if "import" in text or "%run" in text else ():
                 users[word].append(path)
         return users
 
@@ -199,7 +210,7 @@ class PythonFiles:
     def _findings(self, path: str, text: str, aliases: set[str]) -> Findings:
         try:
             scan = PythonScan(
-                without_tables(text, OURS), functools.partial(self._modules.trace, path), aliases, self._computes
+                without_tables(text, OURS), functools.partial(self._modules.trace, path), aliases, self._held
             )
             self._exported.update(scan.exported())
         except RecursionError:

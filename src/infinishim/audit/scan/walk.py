@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from infinishim.audit.scan.environments import environment, installed
+from infinishim.audit.scan.environments import SHARED, environment, installed
 from infinishim.audit.scan.languages import BUILD_FILE, Language, language_of
 from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
 from infinishim.audit.scan.tracked import tracked_under
@@ -110,7 +110,7 @@ class Walk:
     @property
     def doubtful(self) -> list[str]:
         """What was skipped and is not known to be other people's code."""
-        return [path for path, what in self.skipped.items() if what in (_LINK, _SPARSE, _PERHAPS_TRACKED)]
+        return [path for path, what in self.skipped.items() if what in (_LINK, _SPARSE, _PERHAPS_TRACKED, SHARED)]
 
     def is_excluded(self, path: str, is_folder: bool = False) -> bool:
         return any(patterns.verdict(path, is_folder) for patterns in self._exclude)
