@@ -18,7 +18,7 @@ from infinishim.audit.scan import scan
 from infinishim.audit.text import Printer, count
 from infinishim.cli.audit import Excludes, Ledgers, Paths
 from infinishim.cli.usage import bad_input, fail
-from infinishim.core.writing import sweep_beside, write_all
+from infinishim.core.writing import same_file, sweep_beside, write_all
 from infinishim.recorder.reading import read_with_native
 from infinishim.routing.catalogue import PLATFORMS, Entry, availability, kernel_on, platform_named, whereabouts
 
@@ -55,6 +55,8 @@ def command(
     if not write:
         for path, change in migration.changes.items():
             typer.echo(change.diff(_name_in_diff(path, audit.root)), nl=False)
+        if migration.changes and not same_file(audit.root, os.curdir):
+            migration.notices.append(f"the diff's paths start at {audit.root}; apply it there")
     _list_outcomes(migration, audit, options, write)
     if check and migration.changes:
         raise typer.Exit(1)
