@@ -7,8 +7,10 @@ import sys
 import types
 
 import pytest
+import torch
 
 from infinishim.compat import install, uninstall
+from support.known_programs import DECLINED, MOVED
 from support.programs import Log, described, program
 from support.project import Project
 
@@ -28,6 +30,7 @@ def behaviour(project):
     sys.modules["log"] = module = types.ModuleType("log")
     module.log = log = Log()
     sys.path.insert(0, str(project.root))
+    torch.manual_seed(0)
     try:
         project.run("main.py")
     except Exception as error:
@@ -57,3 +60,26 @@ def test_a_program_behaves_after_migrate_as_before(tmp_path, installed):
         shutil.rmtree(project.root.parent)
     print(f"{CASES} programs, of which {died} die: {moved} sites rewritten, {left} declined")
     assert moved > (moved + left) / 4 and died < CASES / 8, "a test of programs that are never rewritten proves nothing"
+
+
+def written(project, files):
+    for name, text in files.items():
+        project.write(name, text)
+    before = behaviour(project)
+    assert before[0] and before[0][-1][0] != "died", before[0]
+    return before
+
+
+@pytest.mark.parametrize("files", MOVED.values(), ids=MOVED)
+def test_a_known_program_is_rewritten_and_behaves_as_before(project, installed, files):
+    before = written(project, files)
+    result = project.migrate("--write")
+    assert "Rewrote 1 site" in result.stderr, result.stderr
+    assert behaviour(project) == before, project.read("layers.py")
+
+
+@pytest.mark.parametrize(("code", "files"), DECLINED.values(), ids=DECLINED)
+def test_a_known_program_that_a_rewrite_would_change_is_declined(project, installed, code, files):
+    written(project, files)
+    result = project.migrate("--check")
+    assert result.exit_code == 0 and f"[{code}]" in result.stderr, result.stdout + result.stderr

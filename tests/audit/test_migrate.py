@@ -127,21 +127,7 @@ BATCH = "from infinishim.compat import infinicore\nb = Batch([1], [5], page_size
         (f"{WRITE}{CACHE}, stream=s)", "stream"),
         (f"{WRITE}def f(torch): {CACHE})\nf(0)", "name-taken"),
         (f"{WRITE}def f():\n {CACHE})\n import torch\nf()", "name-taken"),
-        (
-            f"{BATCH}class Layer:\n out = None\n def f(self):\n"
-            "  infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=self.out)\nLayer().f()",
-            "optional-out",
-        ),
-        (
-            f"{BATCH}infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=dict().get(0))",
-            "optional-out",
-        ),
         (f"{WRITE}{BATCH}k = infinicore.from_torch(k)\n{CACHE})", "tensor-type"),
-        (
-            f"{BATCH}def f(out=None):\n"
-            " infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=out)\nf()",
-            "optional-out",
-        ),
         (
             "k, kc = torch.ones(1, 2, 1, 8), torch.ones(1, 2, 8, 4).mT\n"
             "ops.kv_caching_infinilm(k, k, torch.tensor([1]), kc, kc.clone())",
@@ -151,10 +137,6 @@ BATCH = "from infinishim.compat import infinicore\nb = Batch([1], [5], page_size
             "k, kc = torch.ones(1, 2, 1, 8), torch.ones(1, 2, 4, 8)\n"
             "ops.kv_caching_infinilm(k, k[..., :4], torch.tensor([1]), kc, kc[..., :4].clone())",
             "value-dim",
-        ),
-        (
-            f"{BATCH}infinicore.paged_attention(b.q, b.k_cache, b.v_cache, b.table, b.lens, out=b.out if b else None)",
-            "optional-out",
         ),
     ],
 )

@@ -50,9 +50,11 @@ OPERATORS = [
     _ops("topksoftmax", "topk_softmax", "input=x topk=one norm=flag values indices", "gate"),
     Operator("paged_attention", _KVCACHE, f"{_PAGED} cache_lens=lens {_SCORES}", "decode", "core"),
     Operator("paged_attention_prefill", _VARLEN, f"{_PAGED} history_lens=lens cu_seqlens_q=cu", "prefill", "core"),
+    Operator("paged_attention", _KVCACHE, f"{_PAGED} cache_lens=lens out=into", "decode", "core"),
     Operator("paged_caching", _WRITE, "k_cache=kc v_cache=vc k v slot_mapping=slots", "write", "core"),
     Operator("kv_caching", _WRITE, "k_cache=kc v_cache=vc k v past_kv_lengths=past", "dense", "core"),
     Operator("rope", "rotary_embedding", f"x {_TABLES}", "rope", "core.nn.functional"),
+    Operator("rope", "rotary_embedding", f"x {_TABLES} out=into", "rope", "core.nn.functional"),
 ]  # fmt: skip
 
 
@@ -139,6 +141,7 @@ class Log:
                 if born in ("leaf", "graph") and isinstance(value, torch.Tensor) and value.is_floating_point():
                     leaf = value.detach().requires_grad_()
                     values[name] = leaf if born == "leaf" else leaf * 1
+        values["into"] = None if wrong or seed % 2 else values.get("out")
         self.made.append(values)
         return SimpleNamespace(**values)
 
@@ -349,6 +352,7 @@ def _arguments(rng, operator, may_unpack):
     styles = rng.choice([["{}"], ["t.{}"], ["{}", "t.{}", "log.see('{0}', t.{0})"]]) if may_unpack else ["t.{}"]
     texts = [rng.choice(styles).format(value) for _, value in pairs]
     split = rng.choice([len(pairs), len(pairs), rng.randrange(len(pairs))])
+    split = min(split, len(pairs) - operator.arguments.endswith("=into"))
     named = [f"{name}={text}" for (name, _), text in zip(pairs[split:], texts[split:], strict=True)]
     rng.shuffle(named)
     names = sorted({value for _, value in pairs}) if "{}" in styles else []

@@ -79,7 +79,6 @@ SITE_CODES = {
     "star-arguments": "Unpacks `*` or `**`",
     "side-effect": "Has an argument whose evaluation cannot be moved",
     "signature": "Has arguments that do not fit the operator",
-    "optional-out": "Has an `out` that may be None",
     "nested": "Stands inside another site",
     "shared-line": "Shares its line with another call",
     "implementation-index": "Computes its `implementation_index`",

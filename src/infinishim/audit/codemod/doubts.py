@@ -5,31 +5,23 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from functools import cache, cached_property
 
-from infinishim.audit.codemod.facts import FALLBACK, PACKAGES
+from infinishim.audit.codemod.facts import FALLBACK
+from infinishim.audit.codemod.fallbacks import Fallbacks
 from infinishim.audit.codemod.fixer import Declined, decline
 from infinishim.audit.codemod.handlers import (
     BROAD_ERRORS,
-    LOOKUP_ERRORS,
     UNRELATED_ERRORS,
-    ancestry,
     errors_caught,
     function_around,
-    is_within,
 )
 from infinishim.audit.codemod.tree import Place, Tree
 from infinishim.audit.model import shown
-from infinishim.audit.scan.findings import LEGACY
 from infinishim.audit.scan.python_names import Binding, Names, Scope, last_word, start
 from infinishim.audit.scan.spellings import MODULES, SHIM
-from infinishim.routing.catalogue import OPS, Entry
+from infinishim.routing.catalogue import Entry
 
-_TRIED = "tried"
-"""The way to a call whose failure the rest of its function may make up for."""
-
-_TRIALS = LOOKUP_ERRORS | BROAD_ERRORS
 _MISSING_NAME = frozenset({"AttributeError", "NameError"})
 _DEPRECATIONS = frozenset({"Warning", "DeprecationWarning", "InfiniLMDeprecationWarning", "LegacyFallbackWarning"})
-_SUCCESSORS = frozenset(str(entry.successor) for entry in LEGACY)
 
 
 def _ambiguous(name: str, why: str) -> Declined:
@@ -39,7 +31,8 @@ def _ambiguous(name: str, why: str) -> Declined:
 class Doubts:
     """Of one module."""
 
-    def __init__(self, names: Names, path: str, tree: Tree, root: str) -> None:
+    def __init__(self, names: Names, path: str, tree: Tree, root: str, excused: Container[int]) -> None:
+        self._fallbacks = Fallbacks(names, excused)
         self._names, self._path, self._tree, self._root = names, path, tree, root
         self._through = cache(self._follow)
         self._tampering = cache(tree.tampering)
@@ -62,14 +55,12 @@ class Doubts:
                 raise decline("probed", f"{who} falls back on it after an error; needs to change with the call")
             if error in _DEPRECATIONS:
                 raise decline("handled", f"{who} listens for warnings, and the replacement gives none")
-        is_tried = errors_caught(callee, self._names.parents) & _TRIALS
-        for branch, arm in (*self._arms(callee), (self._names.reads[callee].node, _TRIED if is_tried else None)):
-            if self._successors.get((branch, str(entry.successor)), {arm}) != {arm}:
-                raise decline(
-                    "probed",
-                    f"another branch already calls {entry.successor}, so this one may be its fallback",
-                    "remove this branch when no build needs it",
-                )
+        if line := self._fallbacks.rival(callee, str(entry.successor)):
+            raise decline(
+                "probed",
+                f"line {line} uses {entry.successor} in another branch, so this call may be its fallback",
+                "remove this branch when no build needs it or, if it is none, add `# infinishim: ignore` to that line",
+            )
 
     def check_errors(self, call: ast.Call, forgives: bool) -> None:
         """For a rewrite under which a call that is wrong may fail in another way or, if it `forgives`, not at all."""
@@ -195,28 +186,3 @@ class Doubts:
             elif isinstance(node, ast.MatchMapping) and node.rest:
                 odd[node.rest].add(type(node))
         return dict(odd)
-
-    def _arms(self, node: ast.AST) -> Iterator[tuple[ast.AST, object]]:
-        """The choices that `node` stands under, each with the way that leads to it."""
-        for child, parent in ancestry(node, self._names.parents):
-            if isinstance(parent, ast.If):
-                yield parent, is_within(child, parent.body)
-            elif isinstance(parent, ast.IfExp | ast.Match):
-                yield parent, child
-            elif hasattr(parent, "handlers"):
-                yield parent, child if isinstance(child, ast.ExceptHandler) else None
-
-    @cached_property
-    def _successors(self) -> dict[tuple[ast.AST, str], set[object]]:
-        """For each choice and canonical operator, the ways that lead to a use of it."""
-        arms = defaultdict(set)
-        words = self._names.carriers(_SUCCESSORS)
-        for node in self._names.reads:
-            if last_word(node) in words:
-                for module, _, name in (meaning.name.rpartition(".") for meaning in self._names.meanings(node)):
-                    if module in PACKAGES and module.endswith(OPS):
-                        for branch, arm in self._arms(node):
-                            arms[branch, name].add(arm)
-                        if errors_caught(node, self._names.parents) & _TRIALS:
-                            arms[self._names.reads[node].node, name].add(_TRIED)
-        return dict(arms)

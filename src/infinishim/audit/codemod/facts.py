@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from infinishim.audit.codemod.document import without_numbers
+from infinishim.audit.codemod.document import lines_of, without_numbers
 from infinishim.audit.codemod.handlers import (
     BROAD_ERRORS,
     LOOKUP_ERRORS,
@@ -91,7 +91,7 @@ class _Reader:
         self._facts, self._stem = facts, stem
         self._names = names = Names(parse(without_numbers(text)))
         self._parents = names.parents
-        self._excused = {number for number, line in enumerate(text.split("\n"), 1) if EXCUSE.search(line)}
+        self._excused = ignored_lines(text)
         self._imports = [dotted for statement in names.imports for _, dotted in imported(statement)]
         self._modules = names.carriers({dotted.rpartition(".")[2] for dotted in self._imports} | _IMPORTERS) - {""}
         self._runs_strings = any(type(node) is ast.Name and node.id in ("exec", "eval") for node in names.reads)
@@ -281,6 +281,10 @@ class _Reader:
     def _targets(self, value: ast.AST) -> Iterator[str]:
         statement = self._parents.get(value)
         return map(last_word, getattr(statement, "targets", [getattr(statement, "target", value)]))
+
+
+def ignored_lines(text: str) -> set[int]:
+    return {number for number, line in enumerate(lines_of(text), 1) if EXCUSE.search(line)}
 
 
 def _template(node: ast.AST) -> str:

@@ -252,12 +252,14 @@ class Imports:
         return any(node not in users for node in self._readers(name).get(statement, ()))
 
     @cached_property
-    def _dynamic(self) -> set[object]:
-        """The names that are deleted, or are spelled in a string as in `__all__` or as another object's attribute."""
+    def _dynamic(self) -> set[str]:
+        """The names that are deleted, spelled in a string as in `__all__` or a doctest, or read off the module."""
         nodes = self._names.parents
         deleted = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
         foreign = {node.attr for node in nodes if isinstance(node, ast.Attribute) and self._may_be_self(node.value)}
-        return deleted | foreign | {node.value for node in nodes if isinstance(node, ast.Constant)}
+        strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+        doctests = {word for text in strings if ">>>" in text for word in re.findall(r"\w+", text)}
+        return deleted | foreign | strings | doctests
 
     def _may_be_self(self, node: ast.expr) -> bool:
         """As `sys.modules[__name__]` or `__main__` is."""

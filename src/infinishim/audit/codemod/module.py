@@ -1,7 +1,6 @@
 """Rewrite the sites of one Python module that can be rewritten safely."""
 
 import ast
-import re
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -10,8 +9,8 @@ from functools import cached_property
 from infinishim.audit.codemod.change import edited
 from infinishim.audit.codemod.document import Document, without_numbers
 from infinishim.audit.codemod.doubts import Doubts
-from infinishim.audit.codemod.facts import CORE_TENSORS, OWN_TENSORS
-from infinishim.audit.codemod.fixer import FIXERS, UNKNOWN, Arg, Canonical, Declined, Fixer, decline
+from infinishim.audit.codemod.facts import CORE_TENSORS, OWN_TENSORS, ignored_lines
+from infinishim.audit.codemod.fixer import FIXERS, Arg, Canonical, Declined, Fixer, decline
 from infinishim.audit.codemod.handlers import ancestry
 from infinishim.audit.codemod.imports import Imports
 from infinishim.audit.codemod.operators import RENAMED
@@ -23,7 +22,7 @@ from infinishim.audit.join import TOO_MANY_LAYOUTS
 from infinishim.audit.model import Site
 from infinishim.audit.scan import File
 from infinishim.audit.scan.findings import Finding
-from infinishim.audit.scan.python_names import Names, imported, last_word
+from infinishim.audit.scan.python_names import imported
 from infinishim.audit.scan.source import UnreadableError
 from infinishim.audit.scan.spellings import SHIM
 from infinishim.core.reasons import Reason
@@ -87,7 +86,7 @@ class Module:
         self._document = Document(text)
         self._scan = self._document.scan
         self._imports = Imports(self._document, path, tree)
-        self._doubts = Doubts(self._scan.names, path, tree, root)
+        self._doubts = Doubts(self._scan.names, path, tree, root, ignored_lines(text))
         self._findings = {(each.line, each.column, each.entry): each for each in self._scan.findings.sites}
         self._edits: list[Edit] = []
 
@@ -122,8 +121,6 @@ class Module:
         if not canonical.fails_alike:
             self._doubts.check_errors(call, canonical.forgives)
         notes = [changes and f"results change: {changes}", canonical.note]
-        if entry.kind == "entry-point" and not canonical.through_helper:
-            notes.append(self._check_out(args.get("out")))
         edit = Renderer(document, call, args, canonical, self._imports.helper(canonical.helper)).edit(callee)
         if canonical.spells("torch."):
             self._imports.check_torch(node)
@@ -133,13 +130,6 @@ class Module:
         self._imports.accept(node, entry, canonical.spells("torch."), canonical.helper)
         self._edits.append(edit)
         return Outcome(site, note="; ".join(filter(None, notes)))
-
-    def _check_out(self, out: Arg | None) -> str:
-        if out is None or out.node is None or out.value is not UNKNOWN:
-            return ""
-        if _may_be_none(out.node, self._scan.names):
-            raise decline("optional-out", "out may be None at run time; needs to be a tensor, or left out")
-        return "out may no longer be None"
 
     def _check_surroundings(self, finding: Finding, call: ast.Call) -> None:
         outside = [parent for _, parent in ancestry(call, self._scan.names.parents)]
@@ -185,30 +175,3 @@ class Module:
     def _may_hold_core_tensors(self) -> bool:
         tops = {dotted.partition(".")[0] for each in self._scan.names.imports for _, dotted in imported(each)}
         return (CORE in tops and "torch" not in tops) or self._tree.may_hold(CORE_TENSORS, self._path)
-
-
-def _may_be_none(out: ast.expr, names: Names) -> bool:
-    """As far as the source shows. An entry point allocates when `out` is None, and the ledger cannot tell."""
-    sources: list[object] = [out]
-    for binding in names.bindings_of(out):
-        signature = names.parents[binding.node]
-        sources.append(_default(binding.node, signature) if isinstance(signature, ast.arguments) else binding.value)
-        if (hint := getattr(binding.node, "annotation", None)) and re.search(r"None|Optional", ast.unparse(hint)):
-            return True
-    return any(map(_yields_none, sources))
-
-
-def _yields_none(node: object) -> bool:
-    if isinstance(node, ast.IfExp):
-        return _yields_none(node.body) or _yields_none(node.orelse)
-    if isinstance(node, ast.Call):
-        lookup = last_word(node.func)
-        has_default = len(node.args) == {"get": 2, "pop": 2, "getattr": 3}.get(lookup)
-        return _yields_none(node.args[-1]) if has_default else lookup == "get"
-    return isinstance(node, ast.Constant) and node.value is None
-
-
-def _default(parameter: ast.AST, signature: ast.arguments) -> ast.expr | None:
-    ordered = zip(reversed([*signature.posonlyargs, *signature.args]), reversed(signature.defaults), strict=False)
-    keyed = zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
-    return next((value for name, value in (*ordered, *keyed) if name is parameter), None)

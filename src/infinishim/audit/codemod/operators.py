@@ -124,10 +124,13 @@ def _has_canonical_positions(call: Call) -> bool:
     return fits and not is_shared
 
 
+def _is_same(x: Arg, out: Arg) -> bool:
+    return isinstance(x.node, ast.Name) and isinstance(out.node, ast.Name) and x.node.id == out.node.id
+
+
 def _rotate(x: Arg, pos_ids: Arg, sin: Arg, cos: Arg, halves: object, out: Arg, seen: Sequence[Call]) -> Canonical:
     """Into a copy unless `out` is `x`, so that a call that fails leaves `out` as it was."""
-    is_same = isinstance(x.node, ast.Name) and isinstance(out.node, ast.Name) and x.node.id == out.node.id
-    in_place = is_same and all(map(_turns_in_place, seen))
+    in_place = _is_same(x, out) and all(map(_turns_in_place, seen))
     query = out if in_place else Arg("rotated")
     positions = f"{pos_ids}.long().squeeze(0).expand({query}.shape[:-2]).contiguous()"
     # On a CPU, autocast refuses to join tables of the other half precision.
@@ -238,14 +241,13 @@ def conv(
 
 
 def _output(like: Arg, out: Arg) -> tuple[Arg, dict[str, str]]:
-    """An entry point's `out`, and how to make it if the call gives none."""
-    if out.value is None:
-        return Arg("result"), {"result": f"{like}.new_empty({like}.shape)"}
-    return out, {}
+    """An entry point's `out`, and how to make it if the call gives none. No ledger shows whether one did."""
+    new = f"{like}.new_empty({like}.shape)"
+    return Arg("result"), {"result": new if out.value is None else f"{new} if {out} is None else {out}"}
 
 
 def _returning(call: Canonical, out: Arg, made: dict[str, str]) -> Canonical:
-    return replace(call, made={**made, **call.made}, result=str(out), uses_torch=call.uses_torch or bool(made))
+    return replace(call, made={**made, **call.made}, result=str(out), uses_torch=True)
 
 
 @fixer("infinicore.paged_attention")
@@ -330,5 +332,7 @@ def rope(
     name = algo.default or getattr(algo.node, "attr", None)
     if name not in ("GPT_J", "GPT_NEOX"):
         raise decline("rope-algo", "algo is computed; needs to be spelled RopeAlgo.GPT_J or RopeAlgo.GPT_NEOX")
-    call = _rotate(x, pos_ids, sin_table, cos_table, name == "GPT_NEOX", out, seen)
-    return replace(call, resolved=("algo",), result=str(Arg("rotated") if out.value is None else out))
+    result, made = (out, {}) if out.value is None or _is_same(x, out) else _output(x, out)
+    call = _rotate(x, pos_ids, sin_table, cos_table, name == "GPT_NEOX", result, seen)
+    returned = Arg("rotated") if out.value is None else result
+    return replace(call, made={**made, **call.made}, resolved=("algo",), result=str(returned))

@@ -182,7 +182,9 @@ class Renderer:
 def _without_locals(canonical: Canonical) -> Canonical:
     """With what it would assign first written out where it is used."""
 
+    made = {name: f"({text})" if " if " in text else text for name, text in canonical.made.items()}
+
     def spelled(value: object) -> str:
-        return SLOT.sub(lambda match: canonical.made.get(match[1], match[0]), str(value))
+        return SLOT.sub(lambda match: made.get(match[1], match[0]), str(value))
 
     return replace(canonical, arguments={name: spelled(value) for name, value in canonical.arguments.items()}, made={})

@@ -1,0 +1,168 @@
+"""Small programs that a careless rewrite would change. Each has one legacy call, and logs what it can see."""
+
+_TOP = """\
+import contextlib, numpy as np, torch
+from unittest import mock
+import infini.ops
+from infinishim.compat import infinicore
+from log import log
+from support.paged import Batch
+"""
+_TENSORS = """\
+b = Batch([1, 1], [9, 5], heads=2, kv_heads=1, head_dim=8, page_size=256, unused=0.5)
+q, kc, vc, table, lens, out = b.q, b.k_cache, b.v_cache, b.table, b.lens, b.out.zero_()
+x, y = torch.randn(2, 3, 2, 4)
+pos, sin, cos = torch.tensor([2, 0, 1]), *torch.randn(2, 3, 2)
+"""
+DECODE = "ops.paged_attention_infinilm(q, kc, vc, table, lens, None, 0.3, out)"
+CORE_DECODE = "infinicore.paged_attention(q, kc, vc, table, lens"
+RELU = "ops.relu_infinilm(x, y)"
+OLD_BUILD = "with mock.patch.dict(vars(infini.ops)):\n del vars(infini.ops)['relu']  # infinishim: ignore\n layers.f()"
+
+
+def files(layers, main="", imports="from infini import ops"):
+    main = f"{_TOP}import layers\n{main}\nlog.see('tensors', [layers.out, layers.x, layers.y])\n"
+    return {"layers.py": f"{_TOP}{imports}\n{_TENSORS}{layers}\n", "main.py": main}
+
+
+def raising(call):
+    return f"try:\n {call}\nexcept Exception as error:\n log.see('raised', error)"
+
+
+MOVED = {
+    "q from a Linear outside no_grad": files(f"q = torch.nn.Linear(8, 8, dtype=q.dtype)(q)\n{DECODE}"),
+    "out is a parameter": files(f"out = torch.nn.Parameter(out)\n{DECODE}"),
+    "rotation of a parameter in place": files(
+        "x = torch.nn.Parameter(x)\nops.rotary_embedding_infinilm(x, pos, sin, cos, True, x)"
+    ),
+    "rotation into a tensor of inference mode": files(
+        "with torch.inference_mode():\n y = y.clone()\nops.rotary_embedding_infinilm(x, pos, sin, cos, True, y)"
+    ),
+    "NumPy seed": files(
+        "y = torch.zeros(3, dtype=torch.int32)\n"
+        "ops.top_k_top_p_sample_infinilm(x.flatten(1), torch.tensor(8), torch.tensor(1.0), np.int64(7), 0, y)"
+    ),
+    "NumPy flag": files("ops.rotary_embedding_infinilm(x, pos, sin, cos, np.False_, y)"),
+    "another default device": files(
+        f"lens = lens[:1]; q, out, table = q[:1], out[:1], table[:1]\nwith torch.device('meta'):\n {DECODE}"
+    ),
+    "a result that is never assigned": files(
+        f"table += 99\ndef f():\n y = 'old'\n try:\n  y = {CORE_DECODE})\n finally:\n  log.see('y', y)",
+        raising("layers.f()"),
+    ),
+    "a length beyond the table": files(f"table[:] = table[0, 0]\nlens[0] = 9999\n{DECODE}"),
+    "a negative length": files(f"lens[0] = -4\n{DECODE}"),
+    "a loader of the module": files(
+        f"def load():\n global ops\n from infini import ops\ndef f():\n {RELU}", "layers.load(); layers.f()", ""
+    ),
+    "out that a caller leaves None": files(
+        f"def f(into):\n return {CORE_DECODE}, out=into)",
+        "log.see('new', layers.f(None)); log.see('same', layers.f(layers.out) is layers.out)",
+    ),
+    "rope's out that a caller leaves None": files(
+        "def f(into):\n return infinicore.nn.functional.rope(x, pos, sin, cos, out=into)",
+        "log.see('new', layers.f(None)); log.see('same', layers.f(layers.y) is layers.y)",
+    ),
+    "out that may be None, in a class body": files(f"class Layer:\n {CORE_DECODE}, out=out)"),
+    "a module that is partly migrated": files(
+        f"def g():\n if np.pi > 3:\n  ops.relu(x, x)\ndef f():\n if np.pi > 3:\n  {RELU}\ng(); f()"
+    ),
+    "a branch that a comment says is no fallback": files(
+        f"if np.pi < 3:\n ops.relu(x, x)  # infinishim: ignore\nelse:\n {RELU}"
+    ),
+    "a doctest that uses the old import": files(
+        "def f():\n '''\n >>> callable(relu_infinilm)\n True\n '''\n relu_infinilm(x, y)",
+        "import doctest\nlayers.f(); log.see('doctest', doctest.testmod(layers, verbose=False).failed)",
+        "from infini.ops import relu_infinilm",
+    ),
+    "a global with the name of a new local": files(
+        f"result = 'mine'\ndef f():\n y = {CORE_DECODE})\n return (lambda: result)()", "log.see('f', layers.f())"
+    ),
+    "a closure over the name of a new local": files(
+        f"def f(result='mine'):\n def g():\n  return {CORE_DECODE})\n return g(), result", "log.see('f', layers.f())"
+    ),
+    "a caller that catches what no operator raises": files(
+        f"def f():\n {DECODE}", "with contextlib.suppress(KeyboardInterrupt):\n layers.f()"
+    ),
+    "a policy that also names the plain provider": files(
+        f"from infinishim.routing import policy\nwith policy(providers=['fa2', 'sdpa']):\n {DECODE}"
+    ),
+}
+
+DECLINED = {
+    "a loader with global": (
+        "alias",
+        files(
+            "def load():\n global relu_infinilm\n from infini.ops import relu_infinilm\nload()\nrelu_infinilm(x, y)",
+            imports="",
+        ),
+    ),
+    "a loader with nonlocal": (
+        "alias",
+        files(
+            "def f():\n relu_infinilm = None\n def load():\n  nonlocal relu_infinilm\n"
+            "  from infini.ops import relu_infinilm\n load()\n relu_infinilm(x, y)\nf()",
+            imports="",
+        ),
+    ),
+    "a patch around the call": ("probed", files(f"with mock.patch('infini.ops.relu_infinilm'):\n {RELU}")),
+    "a patch by a decorator in another module": (
+        "probed",
+        files(f"def f():\n {RELU}", "mock.patch('layers.ops.relu_infinilm', print)(layers.f)()"),
+    ),
+    "a patch of the new name": (
+        "probed",
+        files(f"def f():\n {RELU}", "with mock.patch.object(infini.ops, 'relu'):\n layers.f()"),
+    ),
+    "a fallback in a handler": (
+        "probed",
+        files(f"def f():\n try:\n  ops.relu(x, y)\n except AttributeError:\n  {RELU}", OLD_BUILD),
+    ),
+    "a fallback after an early return": (
+        "probed",
+        files(f"IS_NEW = False\ndef f():\n if IS_NEW:\n  return ops.relu(x, y)\n {RELU}", OLD_BUILD),
+    ),
+    "a fallback before an early return": (
+        "probed",
+        files(f"IS_OLD = True\ndef f():\n if IS_OLD:\n  return {RELU}\n ops.relu(x, y)", OLD_BUILD),
+    ),
+    "a fallback under the opposite test": (
+        "probed",
+        files(f"IS_OLD = True\ndef f():\n if not IS_OLD:\n  ops.relu(x, y)\n if IS_OLD:\n  {RELU}", OLD_BUILD),
+    ),
+    "a fallback that is defined in another branch": (
+        "probed",
+        files(f"if np.pi < 3:\n def f(): ops.relu(x, y)\nelse:\n def f(): {RELU}", OLD_BUILD),
+    ),
+    "a fallback that a caller chooses": (
+        "probed",
+        files(
+            f"def new(): ops.relu(x, y)\ndef old(): {RELU}\ndef f():\n try: new()\n except Exception: old()", OLD_BUILD
+        ),
+    ),
+    "a fallback that a flag chooses": (
+        "probed",
+        files(f"def new(): ops.relu(x, y)\ndef old(): {RELU}\nf = new if np.pi < 3 else old", OLD_BUILD),
+    ),
+    "an error that is caught": ("handled", files(f"table += 99\n{raising(f'y = {CORE_DECODE})')}")),
+    "an error that a caller catches": (
+        "handled",
+        files(f"table += 99\ndef f():\n {DECODE}", "with contextlib.suppress(ValueError, IndexError):\n layers.f()"),
+    ),
+    "an error that the replacement forgives": (
+        "handled",
+        files("def f():\n ops.rearrange_infinilm(x[0], y)", raising("layers.f()")),
+    ),
+    "a warning that is listened for": (
+        "handled",
+        files(f"import warnings\nwith warnings.catch_warnings(record=True) as heard:\n {RELU}"),
+    ),
+    "a policy whose providers refuse the call": (
+        "policy",
+        files(f"from infinishim.routing import policy\nwith policy(providers=['fa2']):\n {DECODE}"),
+    ),
+    "tensors of the project's own class": (
+        "tensor-type",
+        files(f"class Buffer:\n def data_ptr(self): ...\n{DECODE}"),
+    ),
+}
