@@ -14,6 +14,10 @@ from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
 from infinishim.kernels.attention import Attention
 
+_MAX_SPLITS = 256
+_MAX_CHOSEN_SPLITS = 128
+_SCRATCH_BYTES = 128 << 20
+
 
 def _load() -> str:
     # The top-level module of this name is FlashAttention 3; importing it registers the operator.
@@ -34,6 +38,13 @@ def _limits(op: Attention, platform: Platform) -> Iterator[Reason]:
     yield nan_leak("it loads whole tiles of values")
 
 
+def _splits(op: Attention) -> int:
+    """0 leaves it to FlashAttention, which plans packed queries as one sequence and keeps all of `out` per split."""
+    if op.num_splits or op.cu_q is None:
+        return min(op.num_splits, _MAX_SPLITS)
+    return 0 if 4 * _MAX_CHOSEN_SPLITS * op.query_tokens * op.heads * op.value_dim <= _SCRATCH_BYTES else 1
+
+
 def _prepare(op: Attention, platform: Platform) -> Runner:
     return forward_call(
         op,
@@ -41,7 +52,7 @@ def _prepare(op: Attention, platform: Platform) -> Runner:
         is_causal=op.causal,
         window_size_left=op.window_left,
         window_size_right=op.window_right,
-        num_splits=op.num_splits,
+        num_splits=_splits(op),
     )
 
 

@@ -83,7 +83,7 @@ def refusing_if_compiled_out(function: Callable[..., Any]) -> Callable[..., Any]
         try:
             return function(*args, **kwargs)
         except RuntimeError as error:
-            if "build does not support" in str(error):
+            if any(words in str(error) for words in ("build does not support", "only supports head dimension at most")):
                 raise ProviderRefusedError(str(error).splitlines()[0]) from error
             raise
 

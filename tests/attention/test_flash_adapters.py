@@ -89,6 +89,35 @@ def test_build_without_a_feature_is_reported_once_and_the_next_provider_answers(
     assert [(record.decision.provider, record.figures.calls) for record in ledger()] == [("sdpa", 3)]
 
 
+@pytest.mark.parametrize(("queries", "splits"), [(8, 0), (128, 1)])
+def test_fa3_may_split_a_prefill_only_if_its_partial_results_stay_small(queries, splits, monkeypatch):
+    asked = []
+    simulators.install_fa3(monkeypatch, lambda *tensors, num_splits, **options: asked.append(num_splits))
+    with only("fa3"), policy(finite_cache=True):
+        run(*prefill_call(Batch([queries], [128], heads=32, head_dim=128, page_size=256)))
+    assert asked == [splits]
+
+
+def test_fa3_takes_any_number_of_splits_as_a_hint(monkeypatch):
+    simulators.install_fa3(monkeypatch)
+    batch = Batch([1], [9], page_size=256)
+    with only("fa3"), policy(finite_cache=True):
+        out = flash_attn_with_kvcache(
+            batch.q[:, None], batch.k_paged, batch.v_paged, cache_seqlens=9, block_table=batch.table, num_splits=300
+        )
+    assert_matches(out, batch.expected())
+
+
+def test_fa3_built_without_a_head_size_hands_over_to_the_next_provider(monkeypatch):
+    def trimmed(*tensors, **options):
+        raise RuntimeError("FlashAttention forward only supports head dimension at most 64")
+
+    simulators.install_fa3(monkeypatch, trimmed)
+    batch = Batch([1], [9], head_dim=128, page_size=256)
+    with policy(providers=["fa3", "sdpa"], finite_cache=True), pytest.warns(RuntimeWarning, match="skips provider fa3"):
+        assert_matches(run(*decode_call(batch)), batch.expected())
+
+
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("CUDA error: illegal")])
 def test_memory_and_device_errors_propagate(error, monkeypatch):
     simulators.install_fa2(monkeypatch).failure = error

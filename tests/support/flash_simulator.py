@@ -79,6 +79,7 @@ def simulate_fa3_fwd(
     num_splits=0,
 ):  # fmt: skip
     _check(page_table is None or cu_seqlens_k is None, "no key offsets with a page table")
+    _check(num_splits <= 256, "num_splits > 256 not supported")
     _check(cu_seqlens_q is None or max_seqlen_q is not None, "packed queries need max_seqlen_q")
     options = {"causal": is_causal, "window": (window_size_left, window_size_right), "softcap": softcap}
     _attend_all(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, scale=softmax_scale, **options)
@@ -123,10 +124,10 @@ def install_fa2(monkeypatch, version="2.8.3"):
     return simulator
 
 
-def install_fa3(monkeypatch):
+def install_fa3(monkeypatch, forward=simulate_fa3_fwd):
     pretend_hopper(monkeypatch)
     install_module(monkeypatch, "flash_attn_interface")
-    monkeypatch.setattr(torch.ops.flash_attn_3, "fwd", simulate_fa3_fwd, raising=False)
+    monkeypatch.setattr(torch.ops.flash_attn_3, "fwd", forward, raising=False)
 
 
 def install_fa4(monkeypatch, forward=simulate_fa4_fwd):
