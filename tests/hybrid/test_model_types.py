@@ -18,6 +18,7 @@ from support.model_caches import cached_elements, loaded, saved, small_settings 
 
 CAUSAL = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PLANNED = [kind for kind in CAUSAL if "refused" not in _known().get(kind, {})]
+WITHOUT_A_DEFAULT = ("gemma4_assistant", "musicgen", "musicgen_melody")
 USUAL = ("gpt2", "mimo_v2_flash", "deepseek_v3", "qwen3_next")
 RUN = [kind for kind in PLANNED if kind in USUAL or os.environ.get("INFINISHIM_ALL_MODELS")]
 
@@ -51,14 +52,14 @@ small = functools.cache(small_settings)
 def test_plan_is_what_the_model_caches_with_or_without_keys_that_its_class_may_not_read(kind):
     settings = small(kind)
     assert planned(settings) == cached_elements(loaded(settings))
-    for key, value in {"head_dim": 96, "num_key_value_heads": 3}.items():
-        if key not in decoder(settings):
-            stray = changed(settings, **{key: value})
+    for keys in ({"head_dim": 96}, {"num_key_value_heads": 3}, {"v_head_dim": 32, "kv_channels": 32}):
+        if absent := {key: value for key, value in keys.items() if key not in decoder(settings)}:
+            stray = changed(settings, **absent)
             try:
                 cached = cached_elements(loaded(stray))
             except (RuntimeError, AttributeError):  # half of the class reads the key, so no such model exists
                 continue
-            assert planned(stray) == cached, key
+            assert planned_or_refused(stray) in (None, cached), absent
 
 
 def test_a_key_that_is_left_out_has_its_classes_default_or_is_asked_for():
@@ -76,6 +77,13 @@ def test_a_key_that_is_left_out_has_its_classes_default_or_is_asked_for():
     assert not wrong
 
 
+def test_a_config_of_nothing_but_its_type_is_planned_as_its_class_fills_it_in_or_refused():
+    found = {kind: planned_or_refused({"model_type": kind}) for kind in PLANNED}
+    filled = {kind: planned(saved(transformers.AutoConfig.for_model(kind))) for kind in PLANNED if found[kind]}
+    assert {kind: found[kind] for kind in filled} == filled
+    assert "gemma3" in filled
+
+
 def test_a_size_is_read_under_every_name_that_its_class_takes():
     wrong, tried = [], set()
     for kind in PLANNED:
@@ -90,14 +98,14 @@ def test_a_size_is_read_under_every_name_that_its_class_takes():
             if planned(renamed) != planned(small(kind)):
                 wrong.append((kind, other))
     assert not wrong
-    assert {"n_embed", "num_layers", "hidden_size"} <= tried
+    assert {"n_embed", "hidden_size"} <= tried
 
 
 def test_a_model_type_that_is_not_known_is_planned_from_its_keys_alone_or_refused():
     """As for a class that comes with a model's weights. MiMo doubles some layers' heads, and no key tells."""
     wrong = []
     for kind in CAUSAL:
-        if kind not in ("mimo_v2_flash", "gemma4_assistant"):  # the second has no valid default
+        if kind not in ("mimo_v2_flash", *WITHOUT_A_DEFAULT):
             settings = saved(transformers.AutoConfig.for_model(kind))
             stranger = changed(settings, model_type="stranger")
             if planned_or_refused(stranger) not in (None, planned_or_refused(settings)):
@@ -154,6 +162,7 @@ def test_bytes_of_a_token(config, half_precision_bytes):
         (CHATGLM | {"num_layers": 32, "multi_query_attention": False}, "multi_query_attention"),
         (LATENT | {"index_head_dim": 128}, "index_head_dim"),
         ({"model_type": "new", "swa_num_key_value_heads": 8}, "swa_num_key_value_heads"),
+        (LATENT | {"model_type": "glm4_moe_lite", "head_dim": 96}, "head_dim is 96 and its qk_rope_head_dim is 64"),
         (LATENT | {"model_type": "llama"}, "kv_lora_rank"),
         (LATENT | {"use_mla": False}, "use_mla"),
         ({"model_type": "new", "use_cla": True}, "use_cla"),

@@ -97,6 +97,19 @@ def test_decode_path_operator_is_one_launch(name):
     assert kernel in ("_rotate", "_write_dense", "_silu_and_mul", "_top_experts")
 
 
+@pytest.mark.parametrize("name", ["silu_and_mul", "topksoftmax_infinilm"])
+def test_a_new_number_of_tokens_compiles_nothing(name):
+    from infinishim.kernels.launch import _VARIANTS
+
+    function, _ = warmed(name)
+    before = sum(map(len, _VARIANTS.values()))
+    for tokens in (1, 2, 16, 137):
+        example = EXAMPLES[name](tokens)
+        function(*example.args)
+        example.assert_written()
+    assert sum(map(len, _VARIANTS.values())) == before
+
+
 @pytest.mark.parametrize("name", [*DECODE_PATH, "random_sample_infinilm", "top_k_top_p_sample_infinilm"])
 def test_graph_replays_on_new_inputs(name):
     function, captured = warmed(name)

@@ -30,6 +30,9 @@ _UNSUPPORTED = {
     "cross-attention": ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers"),
 }  # fmt: skip
 
+_RARELY_READ = frozenset(("v_head_dim", "kv_channels"))
+"""A known class reads these only if its line mentions them."""
+
 # For a model type that has no line: the keys that may shape its cache, less those that are read or cannot.
 _TELLING = re.compile(
     r"kv|key_value|head|mamba|ssm|conv|linear|lightning|recurr|mixer|hybrid|swa_|cross_att|(^|_)(index|indexer|cla)_"
@@ -87,7 +90,8 @@ def _translated(config: Config, kind: str, entry: Config) -> dict[str, Any]:
         _require(config, key, kind)
     if config.get("kv_lora_rank") and "kv_lora_rank" not in entry.get("needs", ()) and "refused" not in entry:
         raise _refusal(f"the config has kv_lora_rank, which a {kind} model does not read")
-    usual = {key: value for key, value in config.items() if key not in entry.get("ignores", ())}
+    ignored = {*entry.get("ignores", ()), *_RARELY_READ.difference(entry.get("defaults", ()))}
+    usual = {key: value for key, value in config.items() if key not in ignored}
     for name, own in entry.get("names", {}).items():
         if config.get(own) is not None:
             value = size(config, own)
