@@ -1,5 +1,7 @@
 """The function that transformers' attention layers call."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -40,16 +42,27 @@ def _configured_window(module: Any) -> int | None:
     return getattr(module.config, "sliding_window", None) if slides else None
 
 
+@functools.cache
+def _takes_indices(cache_type: Any) -> bool:
+    return "read_index" in inspect.signature(cache_type.update).parameters
+
+
 @torch.compiler.disable
 def _through_paged_cache(module: Any, key: Tensor, value: Tensor, extra: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Write and read continuous batching's cache, in the releases that leave this to the attention function."""
+    """Write and read continuous batching's cache, in the releases that leave this to the attention function.
+
+    That leaves this layer's own offsets and bounds in `extra`.
+    """
+    cache = extra.pop("cache")
+    if not _takes_indices(type(cache)):  # type: ignore[arg-type]
+        return cache.update(key, value, module.layer_idx, extra)
     kind = "full_attention" if _configured_window(module) is None else "sliding_attention"
     for bound in ("q", "k"):
         extra.setdefault(f"max_length_{bound}", extra.pop(f"max_seqlen_{bound}", None))
     for name in ("cu_seq_lens_k", "max_length_k"):
         if isinstance(extra[name], dict):
             extra[name] = extra[name][kind]
-    key, value = extra.pop("cache").update(key, value, module.layer_idx, extra["read_index"], extra["write_index"])
+    key, value = cache.update(key, value, module.layer_idx, extra["read_index"], extra["write_index"])
     return key.transpose(0, 1)[None], value.transpose(0, 1)[None]
 
 

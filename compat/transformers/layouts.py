@@ -32,6 +32,9 @@ class Layout:
         tensors: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **tensors)
 
+    def contiguous(self) -> "Layout":
+        return self
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"the model asks its mask for {name!r}, {_NOT_A_TENSOR}")
 

@@ -110,6 +110,19 @@ def test_generate_batch_gives_the_tokens_of_eager_generate(name):
         assert ours[tuple(prompt)] == eager[0, len(prompt) :].tolist()
 
 
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_generate_keeps_its_mask_while_continuous_batching_has_the_model(cache):
+    model, inputs = small("gemma2"), batch("left")
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+    model.init_continuous_batching(continuous_batching_config=batching)
+    options = {"cache_implementation": cache, "disable_compile": True, "do_sample": False, "max_new_tokens": 3}
+    ours = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    model.set_attn_implementation("eager")
+    assert_close(
+        ours.logits, model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True).logits
+    )
+
+
 def test_a_compiled_decoding_step_is_one_graph_that_serves_every_position():
     model, inputs, graphs = small("llama"), batch("left"), []
 
