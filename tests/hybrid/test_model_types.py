@@ -165,6 +165,7 @@ def test_bytes_of_a_token(config, half_precision_bytes):
         (LATENT | {"model_type": "glm4_moe_lite", "head_dim": 96}, "head_dim is 96 and its qk_rope_head_dim is 64"),
         (LATENT | {"model_type": "llama"}, "kv_lora_rank"),
         (LATENT | {"use_mla": False}, "use_mla"),
+        ({"model_type": "new", "num_layers": 16}, "has num_layers"),
         ({"model_type": "new", "use_cla": True}, "use_cla"),
         ({"model_type": "new", "block_configs": [{"attention": None}] * 32}, "block_configs"),
         ({"model_type": "new", "widths": [1, 2] * 16}, "widths"),

@@ -117,5 +117,7 @@ def _unexplained(config: Config) -> Iterator[str]:
     for key, value in config.items():
         by_layer = isinstance(value, list) and len(value) == config.get("num_hidden_layers")
         varies = by_layer and any(each != value[0] for each in value)
+        if key == "num_layers" and value not in (None, config.get("num_hidden_layers")):
+            yield key
         if value and (varies or _TELLING.search(str(key))) and not _HARMLESS.match(str(key)):
             yield key
