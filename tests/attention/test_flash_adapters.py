@@ -1,6 +1,7 @@
 """The adapters for FlashAttention 2, 3 and 4 and torch, against simulators of those packages."""
 
 import sys
+import warnings
 
 import pytest
 import torch
@@ -89,13 +90,68 @@ def test_build_without_a_feature_is_reported_once_and_the_next_provider_answers(
     assert [(record.decision.provider, record.figures.calls) for record in ledger()] == [("sdpa", 3)]
 
 
-@pytest.mark.parametrize(("queries", "splits"), [(8, 0), (128, 1)])
-def test_fa3_may_split_a_prefill_only_if_its_partial_results_stay_small(queries, splits, monkeypatch):
+def splits_asked_of_fa3(monkeypatch, batch, queries, heads, kv_heads, hint=0, packed=False, switches=()):
     asked = []
-    simulators.install_fa3(monkeypatch, lambda *tensors, num_splits, **options: asked.append(num_splits))
+    simulators.install_fa3(monkeypatch, lambda *tensors, num_splits, **options: asked.append(num_splits), switches)
+    q = torch.empty(batch, queries, heads, 128, dtype=torch.float16)
+    cache = torch.empty(1, 256, kv_heads, 128, dtype=torch.float16)
+    table, steps = torch.zeros(batch, 512, dtype=torch.int32), torch.arange(batch + 1, dtype=torch.int32)
     with only("fa3"), policy(finite_cache=True):
-        run(*prefill_call(Batch([queries], [128], heads=32, head_dim=128, page_size=256)))
-    assert asked == [splits]
+        if packed:
+            bounds = steps * queries, steps * 2**17, queries, 2**17
+            flash_attn_varlen_func(q.flatten(0, 1), cache, cache, *bounds, block_table=table)
+        else:
+            flash_attn_with_kvcache(q, cache, cache, cache_seqlens=steps[1:], block_table=table, num_splits=hint)
+    (splits,) = asked
+    return splits
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "heads", "kv_heads", "options", "splits"),
+    [
+        (8, 1, 32, 8, {}, 0),
+        (1, 8, 32, 8, {"packed": True}, 0),
+        (256, 1, 32, 8, {}, 16),
+        (512, 1, 64, 1, {}, 8),
+        (256, 4, 32, 8, {}, 8),
+        (256, 1, 32, 8, {"hint": 200}, 32),
+        (1, 128, 32, 8, {"packed": True}, 4),
+        (1, 1024, 32, 8, {"packed": True}, 1),
+        (8, 1, 32, 8, {"hint": 4, "switches": {"FLASHATTENTION_DISABLE_SPLIT": True}}, 1),
+    ],
+)
+def test_fa3_splits_keys_to_fill_the_gpu_within_128_mib(batch, queries, heads, kv_heads, options, splits, monkeypatch):
+    assert splits_asked_of_fa3(monkeypatch, batch, queries, heads, kv_heads, **options) == splits
+
+
+def fa3_refusals(keys, values):
+    q, k, v = (torch.zeros(1, rows, 1, size).half() for rows, size in ((1, keys), (256, keys), (256, values)))
+    options = {"cache_seqlens": 9, "block_table": torch.zeros(1, 1, dtype=torch.int32)}
+    with policy(providers=["fa3", "sdpa"], finite_cache=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        flash_attn_with_kvcache(q, k, v, **options)
+        return explain(flash_attn_with_kvcache, q, k, v, **options).refusals.get("fa3", ())
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize(
+    ("switch", "capability", "sizes"),
+    [
+        ("FLASHATTENTION_DISABLE_SM8x", (8, 0), (64, 64)),
+        ("FLASHATTENTION_DISABLE_HDIM64", (9, 0), (64, 256)),
+        ("FLASH_ATTENTION_DISABLE_HDIMDIFF64", (9, 0), (64, 512)),
+        ("FLASH_ATTENTION_DISABLE_HDIMDIFF192", (9, 0), (192, 128)),
+    ],
+)
+def test_fa3_refuses_what_its_build_lacks_and_would_not_report(switch, capability, sizes, is_set, monkeypatch):
+    simulators.install_fa3(monkeypatch, switches={switch: is_set})
+    simulators.pretend_hopper(monkeypatch, capability)
+    assert [switch.rpartition("_")[2] in reason.message for reason in fa3_refusals(*sizes)] == [True] * is_set
+
+
+def test_fa3_refuses_paged_values_whose_tiles_would_cross_pages(monkeypatch):
+    simulators.install_fa3(monkeypatch)
+    assert [reason.code for reason in fa3_refusals(64, 128)] == ["value-dim"]
 
 
 def test_fa3_takes_any_number_of_splits_as_a_hint(monkeypatch):

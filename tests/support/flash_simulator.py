@@ -105,9 +105,9 @@ def simulate_torch_kernel(out, q, k, v, cu_q, cu_k, max_q, max_k, causal, scale,
     _attend_all(q, k, v, out, cu_q, cu_k, lengths, table, scale=scale, causal=causal, window=window)
 
 
-def pretend_hopper(monkeypatch):
+def pretend_hopper(monkeypatch, capability=(9, 0)):
     """Make CPU tensors look, to the rules, as if they were on an H100 without Triton. Needs `fresh_router`."""
-    monkeypatch.setattr(arguments, "platform_of", lambda device: Platform("nvidia", "cpu", (9, 0)))
+    monkeypatch.setattr(arguments, "platform_of", lambda device: Platform("nvidia", "cpu", capability, 132))
 
 
 def install_module(monkeypatch, name, **members):
@@ -124,8 +124,9 @@ def install_fa2(monkeypatch, version="2.8.3"):
     return simulator
 
 
-def install_fa3(monkeypatch, forward=simulate_fa3_fwd):
+def install_fa3(monkeypatch, forward=simulate_fa3_fwd, switches=()):
     pretend_hopper(monkeypatch)
+    install_module(monkeypatch, "flash_attn_config", CONFIG={"build_flags": dict(switches)})
     install_module(monkeypatch, "flash_attn_interface")
     monkeypatch.setattr(torch.ops.flash_attn_3, "fwd", forward, raising=False)
 
