@@ -90,7 +90,7 @@ def test_advice_for_every_operator_links_and_prints_the_same(project, before):
         advice = site["advice"]
         if "keep what it was made from alive" in advice:
             advice = re.sub(r"(const \S+ \w+ = )(Buffer\(.*\))\.tensor", r"const auto kept = \2; \1kept.tensor", advice)
-        headers.update(re.findall(r'"base/\w+\.h"|<\w+>(?=[,.])', advice.partition("\n")[0]))
+        headers.update(re.findall(r'"[\w/.]+"|<\w+>(?=[,.])', advice.partition("\n")[0]))
         given = GIVEN.get(site["operator"], "").replace("TOP_K", "it->count" if "it->" in advice else "2")
         lines[first : last + 1] = ["{", given, advice, "}"]
     lines = [f"#include {header}" for header in sorted(headers)] + [line for line in lines if "_infinilm.h" not in line]

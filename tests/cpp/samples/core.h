@@ -57,8 +57,6 @@ using Maybe = std::optional<Tensor>;
 
 void paged_attention_(Tensor out, T q, T k, T v, T table, T lengths, Maybe slopes, float scale);
 void paged_attention_prefill_(Tensor out, T q, T k, T v, T table, T lengths, T offsets, Maybe slopes, float scale);
-void mha_kvcache_(Tensor out, T q, T k, T v, T lengths, T table, Maybe slopes, float scale);
-void mha_varlen_(Tensor out, T q, T k, T v, T cu_q, T cu_k, Maybe table, int max_q, int max_k, Maybe slopes, float scale);
 
 } // namespace op
 } // namespace infinicore

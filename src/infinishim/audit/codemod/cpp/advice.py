@@ -164,10 +164,9 @@ def _for_entry_point(source: CppSource, first: int | None, entry: Entry) -> Iter
                 names[name] = text = _one_line(call, argument.span)
                 operands[name] = text if _is_postfix(call, argument.span) else f"({text})"
     returns = call is not None and len(call.arguments) < len(names)
+    yield f'// Include "infinicore/ops/{function}.hpp".'
     yield from _comment(f"It needs {FLASH_LAYOUT}. Keys and values need one size, of at most 256.")
-    yield from _comment(
-        'Build InfiniCore with --aten=y and --flash-attn. InfiniLM\'s attention backend "flash-attn" already calls it.'
-    )
+    yield '// Build InfiniCore with --aten=y and --flash-attn. InfiniLM\'s backend "flash-attn" already calls it.'
     yield from _comment("On Ascend and QY each call copies caches that are views, so allocate them token-major there.")
     if call and not returns and _ONE_TOKEN in templates and not call.is_inert(call.arguments[0]):
         taken = source.names_around(call.first)
