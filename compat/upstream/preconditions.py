@@ -151,7 +151,7 @@ LIMITS: dict[str, tuple[Limit, ...]] = {
     f"{CORE}.mha_varlen": _flash_attention("k", "v", "cum_seqlens_q cum_seqlens_k block_table"),
     f"{CORE}.mha_kvcache": _flash_attention("k_cache", "v_cache", "seqlens_k block_table"),
     f"{FUNCTIONAL}.rope": (*_rotary("x"), _one_dtype("x out sin_table cos_table", FLOAT)),
-    f"{FUNCTIONAL}.random_sample": _RANDOM_SAMPLE,
+    f"{FUNCTIONAL}.random_sample": (*_RANDOM_SAMPLE, _rank("out", 0)),
 }
 
 
