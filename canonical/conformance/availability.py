@@ -1,7 +1,7 @@
 """Whether a provider can run on a device at all."""
 
 from infinishim.canonical.conformance.inputs import AttentionCase, CacheWriteCase
-from infinishim.canonical.providers import registry
+from infinishim.canonical.providers import infiniops, registry
 from infinishim.canonical.providers.provider import apply_rules
 from infinishim.dispatch import detect
 
@@ -13,6 +13,10 @@ def obstacles(name: str, device: str) -> list[str]:
     if provider is None:
         return problems
     platform = detect.platform_of(device)
+    if name == registry.UPSTREAM:  # its build decides, operator by operator
+        if problems or infiniops.operators(platform.device_type):
+            return problems
+        return [f"its build has no kernel for {platform.vendor}; needs one that has"]
     # Rules state the device too, and want an operation to look at.
     for case in (AttentionCase(""), CacheWriteCase("")):
         inputs = case.build(page_size=256, seed=0)

@@ -5,11 +5,13 @@ import sys
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from infinishim import canonical
-from infinishim.canonical.providers import infiniops
+from infinishim.canonical.providers import infiniops, registry
 from infinishim.canonical.providers.infiniops.launch import prepare
 from infinishim.canonical.providers.infiniops.library import kernel, would_clash
+from infinishim.cli.main import build
 from infinishim.compat import install, uninstall
 from infinishim.compat.infini import ops as stand_in
 from infinishim.routing import InvalidCallError, NoProviderError, VerificationError, explain, policy
@@ -106,6 +108,20 @@ def test_torchs_operator_behind_upstreams_bindings_is_not_worth_the_detour(ops):
     ops.gelu_infinilm(*example.args)
     example.assert_written()
     assert ops.calls == []
+
+
+@pytest.mark.parametrize(
+    ("devices", "words"),
+    [
+        (["cpu"], "for flash_attn_with_kvcache, relu, reshape_and_cache_flash, top_k_top_p_sampling_from_logits "),
+        (["npu"], "| unavailable: its build has no kernel for cpu"),
+    ],
+)
+def test_info_goes_by_what_the_build_has_for_the_device(bare, devices, words):
+    bare.devices[:] = devices
+    registry.status.cache_clear()
+    rows = CliRunner().invoke(build(), ["info", "--device", "cpu"]).output.splitlines()
+    assert words in next(row for row in rows if row.startswith("| infiniops"))
 
 
 def test_call_that_is_not_of_infini_ops_does_not_import_it():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from infinishim.canonical.providers import fa2
 from infinishim.canonical.providers.infiniops import attention, launch, library
 from infinishim.canonical.providers.infiniops.call import OpsCall
-from infinishim.canonical.providers.infiniops.limits import broken_limits
+from infinishim.canonical.providers.infiniops.limits import LIMITS, broken_limits
 from infinishim.canonical.providers.provider import Implementation, Provider
 from infinishim.canonical.providers.registry import UPSTREAM
 from infinishim.core.errors import ProviderRefusedError
@@ -18,6 +18,12 @@ from infinishim.kernels.attention import Attention
 from infinishim.kernels.cache_write import CacheWrite
 
 Served = Attention | CacheWrite | OpsCall
+
+
+def operators(device_type: str) -> list[str]:
+    """Those that the imported build has a kernel for on a kind of device."""
+    names = sorted({*LIMITS, "flash_attn_varlen_func", "flash_attn_with_kvcache"})
+    return [name for name in names if library.kernel(name, device_type)]
 
 
 def _spelled(op: Served) -> OpsCall:

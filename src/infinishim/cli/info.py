@@ -103,7 +103,8 @@ def _cell(text: str) -> str:
 
 def _show_providers(console: Console, device: str) -> None:
     from infinishim.canonical.conformance import obstacles
-    from infinishim.canonical.providers import registry
+    from infinishim.canonical.providers import infiniops, registry
+    from infinishim.dispatch.detect import platform_of
 
     table = _table("Provider", "What", "Here", "Has run on")
     for name in registry.names():
@@ -112,6 +113,8 @@ def _show_providers(console: Console, device: str) -> None:
             here = f"unavailable: {'; '.join(problems)}"
         else:
             here = f"available: {version}" if version else "available"
+            if name == registry.UPSTREAM:
+                here += f", for {', '.join(infiniops.operators(platform_of(device).device_type))}"
         summary, verified = "a plugin", "unknown"
         if provider is not None:
             summary, verified = provider.summary, provider.verified or "has not run on its hardware"
