@@ -165,6 +165,7 @@ DECLINED = {
     "macro": "}\n#define RUN(a) ops::ZerosInfinilm::Call(h, c, a, a)\nvoid g() {",
     "macro for arguments": "ops::ZerosInfinilm::Call(h, c, BOTH(x));",
     "macro branches": "ops::ZerosInfinilm::Call(x,\n#if A\ny\n#else\nz\n#endif\n);",
+    "macro that opens it": "\n#if A\nops::ZerosInfinilm::Call(x,\n#else\nother(x,\n#endif\ny);",
     "template": "}\ntemplate <class T> void g(const T &x) { ops::ZerosInfinilm::Call(x, x);",
     "template pack": "}\ntemplate <class... T> void g(T &&...x) { ops::ZerosInfinilm::Call(h, c, x...);",
     "template argument": "run<ops::ZerosInfinilm>(x);",
@@ -195,6 +196,27 @@ DECLINED = {
 def test_site_that_cannot_move_is_left_with_its_reason(project, case, statement):
     assert migrated(project, source(statement)) == source(statement)
     assert f"[{case.split()[0]}]" in project.migrate().stderr
+
+
+@pytest.mark.parametrize(
+    ("fragment", "includer"),
+    [
+        ("infini::ops::GelutanhInfinilm::Call(x, y);\n", ""),
+        ("if (a) { infini::ops::GelutanhInfinilm::Call(x, y); }\n", 'void f() {\n#include "parts/a.inc"\n}\n'),
+        ("void f() { infini::ops::GelutanhInfinilm::Call(x, y); }\n", 'namespace n {\n#include "a.inc"\n}\n'),
+    ],
+)
+def test_file_that_is_included_inside_braces_gets_no_include(project, fragment, includer):
+    project.write("main.cc", includer)
+    assert migrated(project, fragment, name="parts/a.inc") == fragment
+    assert "[fragment]" in project.migrate().stderr
+
+
+def test_macro_in_lower_case_is_expanded_once_and_names_no_local(project):
+    head = "#define keys pop()\n#define k_cache cache_[0]\n"
+    text = migrated(project, source("ops::PagedCachingInfinilm::Call(k, v, slots, keys, values);", head=head))
+    body = text.partition("void f()")[2]
+    assert "const ops::Tensor k_cache_view = keys;" in body and body.count("keys") == 1
 
 
 def test_a_fresh_config_is_not_taken_for_another_functions(project):

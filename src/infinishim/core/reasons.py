@@ -93,6 +93,7 @@ SITE_CODES = {
     "c++": "Calls InfiniCore from C++",
     "macro": "Stands in a macro, or has arguments that the preprocessor chooses",
     "template": "Has arguments whose types depend on a template",
+    "fragment": "Is in a file that another includes inside braces",
     "key-offsets": "Has the keys' lengths and not their offsets",
     "needs-storage": "Needs a tensor that only its owner can allocate",
     "guarded": "Is the fallback of a canonical call",

@@ -169,8 +169,8 @@ def _for_entry_point(source: CppSource, first: int | None, entry: Entry) -> Iter
     yield '// Build InfiniCore with --aten=y and --flash-attn. InfiniLM\'s backend "flash-attn" already calls it.'
     yield from _comment("On Ascend and QY each call copies caches that are views, so allocate them token-major there.")
     if call and not returns and _ONE_TOKEN in templates and not call.is_inert(call.arguments[0]):
-        taken = source.names_around(call.first)
-        operands["out"] = next(name for at in itertools.count() if (name := f"attended{at or ''}") not in taken)
+        locals_ = (f"attended{number or ''}" for number in itertools.count())
+        operands["out"] = next(name for name in locals_ if not source.is_taken(name, call.first))
         yield f"const infinicore::Tensor {operands['out']} = {names['out']};"
     if function == "mha_varlen":
         offsets = KEY_OFFSETS.replace("$seq_lens", names["seq_lens"])

@@ -100,7 +100,8 @@ class CppCall:
         if len(words) == 1 and not words[0].isidentifier():
             return True
         is_path = all(word.isidentifier() for word in words[::2]) and set(words[1::2]) <= set(MEMBER_ACCESS)
-        return words == ["{", "}"] or (is_path and not any(len(word) > 1 and word.isupper() for word in words))
+        has_macro = any(word in self.source.macros or (len(word) > 1 and word.isupper()) for word in words)
+        return words == ["{", "}"] or (is_path and not has_macro)
 
     def may_view_a_temporary(self, argument: Argument) -> bool:
         """Whether a tensor's storage may last only to the end of the statement, as in `view(x->contiguous())`."""
@@ -118,10 +119,11 @@ def read_call(source: CppSource, first: int, counts: Sequence[int], longest: flo
     """The call whose callee starts at token `first`, and which has one of these numbers of arguments."""
     opening = next((at for at in range(first, first + 80) if source.token(at) == "("), first)
     closing = source.partner.get(opening)
+    last = closing or next((at for at in range(opening, opening + 500) if source.token(at) == ";"), opening)
+    if source.has_directive(range(first, last)):
+        raise decline("macro", "a preprocessor directive stands inside the call; needs one list of arguments")
     if closing is None or closing - opening > longest:
         raise decline("signature", "its brackets never close", "correct the call")
-    if source.has_directive(range(first, closing)):
-        raise decline("macro", "a preprocessor directive stands inside the call; needs one list of arguments")
     for templates in (True, False):
         ends = [opening, *_commas(source, opening, closing, templates), closing]
         if len(ends) - 1 in counts and all(b - a > 1 for a, b in itertools.pairwise(ends)):

@@ -44,7 +44,6 @@ class Draft:
             self.arguments = dict(zip(parameters[-len(call.arguments) :], call.arguments, strict=True))
         self.names = {name: self.arguments[name].text if call else name for name in self.arguments or parameters}
         """What each slot is spelled as."""
-        self._taken = call.source.names_around(call.first) if call else set()
         self._named = call.source.tokens[call.first : call.opening] if call else []
         self.namespace = self._namespace()
         self.names |= {name: self.unused(name) for name in self.form.given}
@@ -105,7 +104,7 @@ class Draft:
     def unused(self, wanted: str) -> str:
         second = f"{wanted}_view" if wanted in self.arguments and wanted not in TYPES else f"{wanted}_arg"
         candidates = itertools.chain([wanted, second], (f"{wanted}_{number}" for number in itertools.count(2)))
-        return next(name for name in candidates if name not in self._taken)
+        return next(name for name in candidates if not (self.call and self.call.source.is_taken(name, self.call.first)))
 
     def name(self, parameters: Sequence[str]) -> list[tuple[str, str]]:
         """Give arguments names. Returns the type and name of each, and the text that it had."""

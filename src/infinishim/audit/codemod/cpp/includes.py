@@ -33,6 +33,13 @@ class Includes:
         self._moved: set[int] = set()
         self._aliases: set[str] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def in_braces(self) -> set[str]:
+        """The names of the files that this one includes inside a function, a class or a namespace."""
+        return {each.name["file"] for each in self._all if each.directive.is_nested}
+
     def follow(self, entry: Entry, callee: range, headers: Iterable[str], keeps_legacy: bool) -> None:
         """Note a rewritten call. `headers` are spelled with their quotes or brackets."""
         words = self._source.tokens[callee.start : callee.stop]

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -23,10 +24,13 @@ from infinishim.audit.join import TOO_MANY_LAYOUTS
 from infinishim.audit.model import Audit, Site, shown
 from infinishim.audit.scan import File
 from infinishim.audit.scan.cpp import CppFinding
+from infinishim.audit.scan.cpp_headers import text_of
+from infinishim.audit.scan.languages import CPP
 from infinishim.core.reasons import Reason
 from infinishim.routing.catalogue import Entry
 
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".c++", ".cu", ".hip", ".maca", ".mu", ".mlu", ".xpu")
+_INCLUDE = re.compile(r"#[ \t]*include")
 _DECODE = "paged_attention_infinilm"
 _BY_HAND = {
     "paged_attention_prefill_infinilm": Reason(
@@ -69,6 +73,13 @@ class CppRewriter:
                 if not any(f"{entry.name}.h" in mention.text for mention in file.findings.includes):
                     found.setdefault(entry, set()).add(file.path)
         return found
+
+    @cached_property
+    def fragments(self) -> set[str]:
+        """The names of the files that some other includes inside braces, where no `#include` can be added."""
+        texts = (text_of(path) for path in self._audit.scan.paths if path.lower().endswith(CPP))
+        sources = (CppSource(text) for text in texts if _INCLUDE.search(text.partition("{")[2]))
+        return {name for source in sources for name in Includes(source).in_braces()}
 
     def new_files(self, changed: Iterable[str]) -> dict[str, NewFile]:
         """Those that the files which do change need."""
@@ -172,7 +183,14 @@ class _FileRewrite:
             raise decline("comment", "a comment stands inside the operator's name", "move the comment")
         if self._is_header and entry.class_name not in source.tokens[first:opening]:
             raise decline("alias", "it calls through an alias that other files may use", "call it by its own name")
+        if not self._includes and self._is_fragment(first):
+            message = "the file is included inside braces; needs the new operator's header included before them"
+            raise decline("fragment", message)
         return call_of(source, first, entry)
+
+    def _is_fragment(self, first: int) -> bool:
+        is_loose = self.source.block_of[first].function is None and self.source.token(first - 1) in ("", ";", "}")
+        return is_loose or os.path.basename(self._file.path) in self._tree.fragments
 
     def _check_arguments(self, draft: Draft, call: CppCall) -> None:
         source = self.source

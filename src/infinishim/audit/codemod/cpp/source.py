@@ -186,6 +186,14 @@ class CppSource:
     def counts(self) -> Counter[str]:
         return Counter(self.tokens)
 
+    @cached_property
+    def macros(self) -> set[str]:
+        return {self.token(each.first + 1) for each in self.directives if self.tokens[each.first] == "#define"}
+
+    def is_taken(self, name: str, at: int) -> bool:
+        """Whether a new local at a token must have another name."""
+        return name in self.macros or name in self.names_around(at)
+
     def names_around(self, at: int) -> set[str]:
         """Those that the function around a token uses or declares, less the names of members."""
         block = self.block_of[at].function or self.block_of[at]
