@@ -100,6 +100,36 @@ def test_a_report_never_replaces_a_source_file(odd):
     assert odd.read("a.py").startswith(HEADER)
 
 
+@pytest.mark.parametrize("option", ["--output", "--write-baseline"])
+def test_a_source_file_is_kept_although_it_is_not_scanned(project, option):
+    source = project.write("left_out.cc", "int x;")
+    result = project.audit(option, source, "--exclude", "*.cc")
+    assert result.exit_code == 2 and "is a source file" in result.stderr and source.read_text() == "int x;"
+
+
+@pytest.mark.parametrize("also_given_to", [None, "--baseline", "--write-baseline"])
+def test_a_report_never_replaces_a_baseline(odd, tmp_path, also_given_to):
+    baseline = tmp_path / "b.json"
+    odd.audit("--write-baseline", baseline)
+    before = baseline.read_bytes()
+    result = odd.audit("--output", baseline, *([also_given_to, baseline] if also_given_to else []))
+    assert result.exit_code == 2 and "baseline; needs another name" in result.stderr and baseline.read_bytes() == before
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("words", "code", "said"),
+    [
+        ("> /dev/full", 2, "infinishim: error: the output cannot be written: No space left on device\n"),
+        (">&-", 0, ""),
+    ],
+)
+def test_output_that_is_full_or_closed_gives_no_traceback(odd, words, code, said):
+    command = ["sh", "-c", f'"$0" -m infinishim.cli audit "$1" {words}', sys.executable, odd.root]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (code, said)
+
+
 @pytest.mark.parametrize("kind", [io.StringIO, Terminal])
 def test_summary_splits_no_site_operator_or_code_on_80_columns(project, monkeypatch, kind):
     name = "a-long/[bold]folder/with-hyphens/model.py"

@@ -140,6 +140,13 @@ def load(path: str | os.PathLike[str]) -> Baseline:
         raise ValueError(f"baseline {path}: {error}") from None
 
 
+def is_baseline(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(load(path))
+    except ValueError:
+        return False
+
+
 def compare(audit: Audit, baseline: Baseline, kind: str | None = None) -> Comparison:
     """Also sets `is_new` on the audit's sites. Of identical calls in a file, the last ones count as new."""
     anchor, left = _anchor_of(baseline, audit), baseline.sites.copy()

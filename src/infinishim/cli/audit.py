@@ -16,6 +16,7 @@ from infinishim.audit import baseline as baselines
 from infinishim.audit import reports
 from infinishim.audit.join import join
 from infinishim.audit.scan import scan
+from infinishim.audit.scan.languages import CPP, PYTHON
 from infinishim.audit.text import printable
 from infinishim.audit.traces import Traces, read_traces
 from infinishim.cli.usage import bad_input, fail
@@ -109,7 +110,7 @@ def _reading(places: list[Path], traces: Traces) -> Reading | None:
 def _check_outputs(
     output: Path | None, new_baseline: Path | None, baseline: Path | None, ledgers: list[Path], sources: list[str]
 ) -> None:
-    """Refuse to write over what the command reads, under whichever name."""
+    """Refuse to write over what the command reads, under whichever name, or what it could read another time."""
     recorded = [file for place in ledgers for file in (place.rglob("*.jsonl") if place.is_dir() else [place])]
     for option, path in (("--output", output), ("--write-baseline", new_baseline)):
         others: dict[str, Sequence[str | Path]] = {
@@ -123,6 +124,10 @@ def _check_outputs(
                 fail(f"{option} is {path}, which is {what}; needs another name")
         if path and is_ledger(path):
             fail(f"{option} is {path}, which is a ledger; needs another name")
+        if path and path.is_file() and path.suffix.lower() in (*PYTHON, *CPP, ".ipynb"):
+            fail(f"{option} is {path}, which is a source file; needs another name")
+    if output and baselines.is_baseline(output):
+        fail(f"--output is {output}, which is a baseline; needs another name")
 
 
 def _rendered(format: Format, report: reports.Report) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -27,12 +28,14 @@ def bad_input() -> Iterator[None]:
 @contextlib.contextmanager
 def failing_streams() -> Iterator[None]:
     """End with one line and exit code 2 if the output cannot be written, as on a full disk."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and `print` would fail or choose the other
+            setattr(sys, name, io.StringIO())
     try:
         try:
             yield
         finally:
-            if sys.stdout is not None:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF, errno.EPIPE):
             raise
