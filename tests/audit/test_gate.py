@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 import tracemalloc
 
 import pytest
@@ -400,3 +401,19 @@ def test_table_of_data_costs_little_more_memory_than_its_text(project, rest):
     assert peak < 12 * len(text) and not result.unreadable
     assert [site.line for file in result.files.values() for site in file.findings.sites] == [6004] * (rest == CALL)
     assert result.paths == [path]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model.eval()\nWEIGHTS = '" + "a1" * 50_000 + "'\n",
+        "# paged_attention's inputs\n" + "x = array([1, 2])\n" * 8000,
+    ],
+    ids=["one long word", "a name in a comment"],
+)
+def test_large_file_of_data_is_passed_over_quickly(project, monkeypatch, text):
+    monkeypatch.delattr("infinishim.audit.scan.python.parse")
+    project.write("data.py", text)
+    began = time.process_time()
+    assert scan([project.root]).files == {}
+    assert time.process_time() - began < 5  # a pattern that is quadratic in a word's length takes minutes

@@ -39,7 +39,10 @@ class Doubts:
             elif type(node) is ast.Call and last_word(node.func) == "globals":
                 for module in MODULES.intersection(star[:-1] for star in self._names.stars):
                     self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+        words = self._names.carriers({*self._holders, "nn", "import_module", "__import__", "importorskip"})
         for node in self._names.reads if self._holders else ():
+            if last_word(node) not in words and last_word(getattr(node, "func", node)) not in words:
+                continue
             if self._imports_by_a_variable(node):
                 self._found.add(Mention(start(node)[0], "a module of operators may be imported by a computed name"))
             if self._names.is_put_to_use(node) and self._is_a_module_of_ours(node):

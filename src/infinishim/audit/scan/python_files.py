@@ -14,7 +14,7 @@ from infinishim.audit.scan.findings import Findings, Mention
 from infinishim.audit.scan.languages import Language
 from infinishim.audit.scan.modules import Modules
 from infinishim.audit.scan.python import PythonScan
-from infinishim.audit.scan.python_text import without_tables, words_in
+from infinishim.audit.scan.python_text import LARGE, without_comments, without_tables, words_in
 from infinishim.audit.scan.source import MAX_BYTES, UnreadableError, decode, read_bytes, unix_lines
 from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS, IN_PLACE, NAMED, OURS
 from infinishim.routing.ledger.records import source_digest
@@ -33,12 +33,12 @@ _LOOKS_INSIDE = {
     "getattr(": re.compile(r"""getattr\(\s*(?:\w+\.)*(\w+)\s*,(?!\s*["']\w+["']\s*[,)])"""),
     "vars(": re.compile(r"vars\(\s*(?:\w+\.)*(\w+)"),
     "getmembers(": re.compile(r"getmembers\(\s*(?:\w+\.)*(\w+)"),
-    "attrgetter(": re.compile(r"attrgetter\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
-    "methodcaller(": re.compile(r"methodcaller\(.*?\)\(\s*(?:\w+\.)*(\w+)"),
+    "attrgetter(": re.compile(r"attrgetter\(.{0,200}?\)\(\s*(?:\w+\.)*(\w+)"),
+    "methodcaller(": re.compile(r"methodcaller\(.{0,200}?\)\(\s*(?:\w+\.)*(\w+)"),
     "modules[": re.compile(r"""modules\[["'](?:\w+\.)*(\w+)"""),
     "import_module(": re.compile(r"""import_module\(f?["'](?:\w+\.)*(\w+)"""),
-    "eval(": re.compile(r"""(\w+)\.["'{%]"""),
-    "exec(": re.compile(r"""(\w+)\.["'{%]"""),
+    "eval(": re.compile(r"""\b(\w+)\.["'{%]"""),
+    "exec(": re.compile(r"""\b(\w+)\.["'{%]"""),
     "globals(": re.compile(r"\b(\w+) import \*"),
     ".__dict__": re.compile(r"\b(\w+)\.__dict__"),
     ".__getattribute__": re.compile(r"\b(\w+)\.__getattribute__"),
@@ -78,6 +78,9 @@ def _names_ours(text: str) -> bool:
 def _may_reach_ours(text: str) -> bool:
     """Whether it may get an operator from another module, or by a name that it computes."""
     found = {word for word, whole in _ENTRY_POINTS if word in text and whole.search(text)}
+    if found and len(text) > LARGE:  # too costly to parse for a comment's sake
+        text = without_comments(text)
+        found = {word for word, whole in _ENTRY_POINTS if whole.search(text)}
     if found - {*COMMON, "RoPE"} or (found and not {*found, *IN_PLACE}.isdisjoint(words_in(text))):
         return True
     if "infini" in text and _OPENS_A_PATH.search(text):

@@ -9,13 +9,14 @@ _STRING = "|".join(
 )
 _NAME = r"(?<![\w])[^\W\d]\w*"
 _WORDS = re.compile(rf"#[^\n]*|{_STRING}|({_NAME})", re.DOTALL)
+_COMMENTS = re.compile(rf"#[^\n]*|({_STRING})", re.DOTALL)
 _HIDDEN_WORDS = re.compile(
     r"""\bgetattr\(\s*[\w.]+\s*,\s*["'](\w+)|\b(?:[fF][rR]?|[rR][fF])["'][^{\n]{0,200}\{([^\n]*)"""
 )
 _TOKENS = re.compile(rf"#[^\n]*|[rRbBuU]{{0,2}}(?:{_STRING})|([\[({{])|([\])}}])|({_NAME})", re.DOTALL)
 _CONSTANTS = ("True", "False", "None")
 _TABLE = 1 << 12
-_LARGE = 1 << 17
+LARGE = 1 << 17
 
 
 def words_in(text: str) -> set[str]:
@@ -24,6 +25,10 @@ def words_in(text: str) -> set[str]:
     for match in _HIDDEN_WORDS.finditer(text):
         words.update(re.findall(r"\w+", match[1] or match[2]))
     return words
+
+
+def without_comments(text: str) -> str:
+    return _COMMENTS.sub(r"\1", text)
 
 
 def _tables(text: str, kept: re.Pattern[str]) -> Iterator[tuple[int, int]]:
@@ -43,7 +48,7 @@ def _tables(text: str, kept: re.Pattern[str]) -> Iterator[tuple[int, int]]:
 
 def without_tables(text: str, kept: re.Pattern[str]) -> str:
     """With each large table of literals reduced to one, unless `kept` is found in it. Nothing else moves."""
-    if len(text) < _LARGE:
+    if len(text) < LARGE:
         return text
     outermost: list[tuple[int, int]] = []
     for start, end in _tables(text, kept):
