@@ -5,8 +5,6 @@ new keys and values and appends them. The scales come from a short calibration p
 """
 
 import argparse
-import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,17 +84,6 @@ def generate(model: LlamaForCausalLM, cache: Cache, prompt: list[int], steps: in
     return answer
 
 
-def perplexity(model: LlamaForCausalLM, cache: Cache, tokens: list[int], context: int) -> float:
-    """Of every token but the first, in windows of `context`. All keys are read back from the cache."""
-    total = 0.0
-    for start in range(0, len(tokens) - 1, context):
-        window, cache.length = tokens[start : start + context + 1], 0
-        logits = forward(model, cache, window[:-1]).float()
-        targets = torch.tensor(window[1:], device=logits.device)
-        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-    return math.exp(total / (len(tokens) - 1))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="In one sentence, explain why the sky looks blue.")
@@ -104,14 +91,12 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=2048, help="the tokens that each cache has room for")
     parser.add_argument("--max-new-tokens", type=int, default=32)
     parser.add_argument("--per-tensor", action="store_true", help="one scale for all of a layer's KV heads")
-    parser.add_argument("--perplexity", type=Path, metavar="FILE", help="also score this UTF-8 text")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     try:
-        text = options.perplexity and options.perplexity.read_text(encoding="utf-8-sig")
         tokenizer = AutoTokenizer.from_pretrained(options.model)
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype="bfloat16", attn_implementation="own_cache")
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
         parser.error(str(error))
     if not isinstance(model, LlamaForCausalLM):
         parser.error(f"--model is a {type(model).__name__}; needs a Llama, whose attention has no window or cap")
@@ -119,9 +104,6 @@ def main() -> None:
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     if options.context < (needed := len(prompt) + max(options.max_new_tokens, 0)):
         parser.error(f"--context is {options.context}; needs {needed} for the prompt and its answer")
-    scored = tokenizer.encode(text or "", verbose=False)
-    if options.perplexity and len(scored) < 2:
-        parser.error(f"{options.perplexity} has {len(scored)} tokens; needs at least 2")
 
     model.to(options.device)
     each = caches(model, tokenizer.encode(CALIBRATION), options.context, options.per_tensor)
@@ -131,8 +113,6 @@ def main() -> None:
         print(f"{name}: {cache.bytes / 2**20:.1f} MiB for {options.context} tokens, {saved:.0%} saved")
         answer = generate(model, cache, prompt, options.max_new_tokens, tokenizer.eos_token_id)
         print(f"  {tokenizer.decode(answer, skip_special_tokens=True)}")
-        if options.perplexity:
-            print(f"  perplexity {perplexity(model, cache, scored, options.context):.3f} on {len(scored)} tokens")
 
 
 if __name__ == "__main__":

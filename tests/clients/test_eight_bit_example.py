@@ -21,11 +21,10 @@ def test_half_the_memory_gives_nearly_the_same_model(per_tensor):
     model = transformers.LlamaForCausalLM(config).to(DEVICE, torch.float16).eval()
     tokens = torch.randint(64, (1, 24), device=DEVICE)
     with torch.no_grad():
-        theirs = model(tokens, labels=tokens)
+        theirs = model(tokens)
     model.set_attn_implementation("own_cache")
     text, caches = tokens[0].tolist(), example["caches"](model, list(range(64)), 512, per_tensor)
     for cache, share, tolerance in zip(caches, (1, 0.5, 0.5), (0.005, 0.08, 0.04), strict=True):
         assert cache.bytes / caches[0].bytes == pytest.approx(share, abs=0.001)
         ours = torch.cat([example["forward"](model, cache, part) for part in (text[:22], text[22:23], text[23:])])
         assert (ours - theirs.logits[0]).norm() < tolerance * theirs.logits.norm()
-        assert example["perplexity"](model, cache, text, 64) == pytest.approx(theirs.loss.exp().item(), rel=tolerance)
