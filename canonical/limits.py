@@ -46,13 +46,18 @@ def dense_rows(op: Attention | CacheWrite, platform: Platform) -> Iterator[Reaso
             )
 
 
+def head_size_remedy(op: Attention | CacheWrite, for_legacy: str) -> str:
+    """A call of `infinishim.canonical` has no legacy route to stay on."""
+    return "allow the provider native or sdpa, which take any head sizes" if op.any_head_sizes else for_legacy
+
+
 def equal_head_sizes(op: Attention | CacheWrite, platform: Platform) -> Iterator[Reason]:
     keys, values = op.k.shape[-1], op.v.shape[-1]
     if keys != values:
         yield Reason(
             "value-dim",
             f"{op.v.name} has head size {values}; needs {op.k.name}'s {keys}",
-            "pad the values to the key size, or keep this call on legacy",
+            head_size_remedy(op, "pad the values to the key size, or keep this call on legacy"),
         )
 
 
@@ -61,7 +66,7 @@ def small_heads(op: Attention, platform: Platform) -> Iterator[Reason]:
         yield Reason(
             "head-dim",
             f"head size is {op.head_dim}; needs at most {MAX_HEAD_DIM}",
-            "keep this call on legacy: no canonical operator takes heads this wide",
+            head_size_remedy(op, "keep this call on legacy: no canonical operator takes heads this wide"),
         )
 
 

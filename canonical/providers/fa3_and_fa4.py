@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from infinishim.canonical.limits import dense_rows, int32_indices
+from infinishim.canonical.limits import dense_rows, head_size_remedy, int32_indices
 from infinishim.canonical.providers.key_counts import key_counts
 from infinishim.canonical.providers.rules import aligned, half_precision, head_dim_multiple, positive_scale, runs_on
 from infinishim.core.platform import Platform
@@ -33,7 +33,7 @@ SHARED_OPTIONS = ("window_left", "window_right", "softcap")
 def head_sizes_refused(op: Attention, needed: str) -> Reason:
     code = "head-dim" if op.head_dim == op.value_dim else "value-dim"
     message = f"key and value sizes are {op.head_dim} and {op.value_dim}; needs {needed}"
-    return Reason(code, message, "keep this call on legacy, or choose another provider")
+    return Reason(code, message, head_size_remedy(op, "keep this call on legacy, or choose another provider"))
 
 
 def forward_call(op: Attention, forward: Callable[..., Any], **options: Any) -> Callable[[Arguments], Any]:

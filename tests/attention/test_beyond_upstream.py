@@ -53,7 +53,9 @@ FAMILIES = [
     (None, torch.bfloat16, 64, 64, True, 15),
     (None, torch.float16, 192, 128, True, -1),
     (None, torch.bfloat16, 576, 512, False, -1),
+    (FP8, torch.bfloat16, 64, 64, True, 15),
 ]
+BATCH_INVARIANT = {4, 8}
 
 
 @pytest.mark.parametrize("family", range(len(FAMILIES)))
@@ -69,7 +71,7 @@ def test_random_calls_match_float64_and_pass_verification(provider, family):
         scales = batch.quantise(cache_dtype, per_head=family % 2) if cache_dtype else {}
         sinks = 3 * torch.randn(4, device=DEVICE) if has_sinks else None
         flag = "return_softmax_lse" if call is decode else "return_attn_probs"
-        with policy(verify=seed % 3 == 0, on_mismatch="raise"):
+        with policy(verify=seed % 3 == 0, on_mismatch="raise", batch_invariant=family in BATCH_INVARIANT):
             out, lse, *_ = call(batch, sinks=sinks, window_size=(left, -1), **scales, **{flag: True})
         expected, expected_lse = batch.expected_with_lse(sinks=sinks, window=(left, -1))
         assert_matches(out, expected)
@@ -191,6 +193,27 @@ def test_other_providers_say_which_feature_they_lack(target):
         decode(batch, explained(flash_attn_with_kvcache), **options)
     for feature in ("an 8-bit cache", "attention sinks", "batch_invariant=True"):
         assert f"the call uses {feature}" in str(refusal.value)
+
+
+@pytest.mark.parametrize("target", ["fa2", "fa3", "fa4", "torch", "ascend", "infiniops"])
+def test_refusal_of_latent_sizes_points_to_a_provider_and_not_to_legacy(target):
+    batch = Batch([1], [9], page_size=256, head_dim=576, value_dim=512)
+    with pytest.raises(RuntimeError, match=r"\[value-dim\].*native or sdpa") as refusal:
+        decode(batch, explained(flash_attn_with_kvcache), target=target)
+    assert "legacy" not in str(refusal.value)
+
+
+@coded
+@pytest.mark.parametrize("queries", [1, 20])
+def test_append_to_an_8_bit_latent_cache_whose_values_are_its_keys(provider, dtype, queries):
+    q, new = (torch.randn(1, queries, heads, 576, device=DEVICE).half() for heads in (4, 1))
+    cache, scale = (20 * torch.randn(1, 9 + queries, 1, 576, device=DEVICE)).to(dtype), torch.tensor([0.05]).to(DEVICE)
+    keys = torch.cat([cache[0, :9].double(), nearest_code(new[0], scale, dtype).double()]) * scale
+    out = flash_attn_with_kvcache(
+        q, cache, cache[..., :512], new, new[..., :512], cache_seqlens=9, causal=True, k_scale=scale, v_scale=scale
+    )
+    assert torch.equal(cache[0].double() * scale, keys)
+    assert_matches(out, attend(q[0], keys, keys[..., :512], scale=576**-0.5)[0])
 
 
 def test_verification_catches_a_provider_that_answers_a_direct_call_wrongly(fresh_router, monkeypatch):
