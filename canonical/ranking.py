@@ -12,7 +12,7 @@ from infinishim.kernels.attention import Attention
 LAST_RESORT = "sdpa"
 
 # A provider that has never run is absent from a vendor's list if one that has run is on it.
-_BY_VENDOR = {"nvidia": ("native", "fa2", "fa4", "fla"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
+_BY_VENDOR = {"nvidia": ("native", "fa2", "fa4", "fa3", "fla"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
 
 # The kinds of call that `native` does not win. docs/performance.md has the figures.
 _MEASURED = {("nvidia-9.0", "prefill-long"): ("fa4",)}

@@ -106,4 +106,5 @@ PROVIDER = Provider(
     {Attention: Implementation(_prepare, (*SHARED_RULES, _limits), (key_counts_cost,), SHARED_OPTIONS)},
     H100,
     _load,
+    verified="H200",
 )

@@ -203,16 +203,17 @@ def test_later_fa2_builds_declare_their_sync(monkeypatch):
         assert [cost.code for cost in explain(*decode_call(Batch([1], [9], page_size=256))).costs] == ["host-sync"]
 
 
-@pytest.mark.parametrize("name", ["fa3", "torch"])
-def test_provider_that_never_ran_is_chosen_only_by_name(name, monkeypatch):
+@pytest.mark.parametrize(("name", "by_default"), [("fa3", "fa3"), ("torch", "sdpa")])
+def test_provider_is_chosen_unnamed_only_if_it_has_run(name, by_default, monkeypatch):
     if name == "torch" and registry.status(name).problem:
         pytest.skip("this torch has no paged varlen attention")
     INSTALL[name](monkeypatch)
     for module in ("triton", "flash_attn", "flash_attn.cute.interface"):
         monkeypatch.setitem(sys.modules, module, None)
     call = prefill_call(Batch([4], [9], page_size=256))
+    assert explain(*call).provider == "sdpa"
     with policy(finite_cache=True):
-        assert explain(*call).provider == "sdpa"
+        assert explain(*call).provider == by_default
         with policy(providers=[name]):
             assert explain(*call).provider == name
 
