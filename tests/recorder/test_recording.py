@@ -97,7 +97,7 @@ def test_every_deprecated_operator_is_read_in_both_of_upstreams_layouts(layout, 
     assert [seen["conv"][name] for name in ("padding", "stride", "groups")] == [(1,), (2,), 1]
     assert (seen["softmax"]["dim"], seen["softmax"]["dtype"], seen["scaled_softmax"]["scale"]) == (-1, "float32", 0.1)
     assert (seen["gelu"]["approximate"], seen["topksoftmax"]["norm"]) == ("none", True)
-    assert [by_line(records())[line_of(f"{which} short form")] for which in ("first", "second")] == [1, 1]
+    assert [by_line(records())[line_of(f"{which} short form")] for which in ("first", "second")] == [5, 2]
 
 
 def test_c_api_counts_for_its_direct_callers_and_not_again_under_an_entry_point(mock, record, records):

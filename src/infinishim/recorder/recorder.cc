@@ -35,6 +35,7 @@ struct Table {
         void *value;
         uint32_t layouts;
         bool forwards;
+        uint16_t reach;  // if it forwards: its function's return address is this many words above the stub's, or 0
     };
     static constexpr size_t kSlots = 1 << 16;
     Slot slots[kSlots];
@@ -122,6 +123,9 @@ struct Call {
     const Argument *arguments;
     uintptr_t caller;
     bool is_nested;
+    const Word *words;  // in the stub's frame
+
+    uint64_t site_key(uintptr_t from) const { return mix(mix(uintptr_t(&stub), is_nested), from); }
 };
 
 // `Call` has short forms, which are compiled into the caller's binary and forward to the library.
@@ -135,15 +139,25 @@ __attribute__((noinline)) static Table::Slot *add_site(const Call &call, uint64_
     return slot || !has_room(tallies) ? slot : tallies.insert(key, nullptr, forwards);
 }
 
-static uintptr_t caller_of(uintptr_t callee) {
-    struct Search { uintptr_t callee, previous, caller; } search{callee, 0, 0};
+// Unwinding takes over a microsecond. So the place of the return address is kept, and trusted if it holds a known site.
+static uintptr_t caller_of(const Call &call, Table::Slot &site) {
+    const uint16_t reach = __atomic_load_n(&site.reach, __ATOMIC_RELAXED);
+    if (reach && tallies.find(call.site_key(call.words[reach]))) return call.words[reach];
+    struct Search { uintptr_t callee, previous, caller, stack; } search{call.caller, 0, 0, 0};
     const auto step = [](_Unwind_Context *context, void *data) {
         Search &search = *static_cast<Search *>(data);
         const bool is_found = search.previous == search.callee;
         (is_found ? search.caller : search.previous) = _Unwind_GetIP(context);
+        search.stack = _Unwind_GetCFA(context);
         return is_found ? _URC_END_OF_STACK : _URC_NO_REASON;
     };
     _Unwind_Backtrace(step, &search);
+#ifdef __x86_64__  // where a call pushes it
+    const size_t found = (search.stack - uintptr_t(call.words)) / sizeof(Word) - 1;
+    if (search.caller && found <= UINT16_MAX && uintptr_t(call.words[found]) == search.caller) {
+        __atomic_store_n(&site.reach, uint16_t(found), __ATOMIC_RELAXED);
+    }
+#endif
     return search.caller;
 }
 
@@ -173,10 +187,10 @@ __attribute__((noinline)) static Table::Slot *add_tally(const Call &call, Table:
 }
 
 static void count(Call call) {
-    const uint64_t site_key = mix(mix(uintptr_t(&call.stub), call.is_nested), call.caller);
+    const uint64_t site_key = call.site_key(call.caller);
     Table::Slot *site = tallies.find(site_key);
     if (!site && (has_overflowed || !(site = add_site(call, site_key)))) return;
-    if (const uintptr_t outer = site->forwards ? caller_of(call.caller) : 0) return call.caller = outer, count(call);
+    if (const uintptr_t outer = site->forwards ? caller_of(call, *site) : 0) return call.caller = outer, count(call);
     // The site's first layouts tell sizes apart, its later ones do not, and one tally takes the rest.
     constexpr uint32_t limits[] = {SIZED_LAYOUTS, LAYOUTS, UINT32_MAX};
     for (int tier = 0; tier < 3; ++tier) {
@@ -197,7 +211,7 @@ static void count_arguments(Stub &stub, const Word *words, uintptr_t caller, boo
     for (size_t i = 0; stub.kinds[i]; ++i) {
         if (!read_argument(stub.kinds[i], words[i], arguments[i])) return note_unreadable(stub);
     }
-    count({stub, stub, arguments, caller, is_nested});
+    count({stub, stub, arguments, caller, is_nested, words});
 }
 
 // The C API gives layouts when a descriptor is made, and addresses when it is launched.
@@ -233,7 +247,7 @@ static void count_launch(Stub &stub, const Word *words, uintptr_t caller) {
     Argument arguments[kMaxArguments];
     memcpy(arguments, from->arguments, sizeof arguments);
     for (size_t i = 2; from->stub->kinds[i] == 'D'; ++i) arguments[i].misalignment = words[i + 1] & 15;
-    count({stub, *from->stub, arguments, caller, false});
+    count({stub, *from->stub, arguments, caller, false, words});
 }
 
 // Lasts as long as a forwarded call. One entry point calls the next, and only the outermost counts.

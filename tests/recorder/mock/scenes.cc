@@ -78,8 +78,10 @@ void operators() {
 
 void short_forms() {
     const View x{{2, 8}};
-    infini::ops::ReluInfinilm::Call(x, x);  // first short form
-    infini::ops::ReluInfinilm::Call(x, x);  // second short form
+    for (int round = 0; round < 5; ++round) {
+        infini::ops::ReluInfinilm::Call(x, x);  // first short form
+        if (round % 2) infini::ops::ReluInfinilm::Call(x, x);  // second short form
+    }
 }
 
 void c_api() {
@@ -123,7 +125,9 @@ void timings() {
     time("PagedAttentionInfinilm::Call", [&] {
         PagedAttentionInfinilm::Call({}, infini::ops::Config{}, x, cache, cache, pages, sizes, none, 0.5f, x);
     });
-    time("its short form", [&] { PagedAttentionInfinilm::Call(x, cache, cache, pages, sizes, none, 0.5f, x); });
+    void (*volatile short_form)(View, const View &, const View &, const View &, const View &, decltype((none)),
+                                const float &, const View &) = PagedAttentionInfinilm::Call;
+    time("its short form, not inlined", [&] { short_form(x, cache, cache, pages, sizes, none, 0.5f, x); });
 }
 
 extern "C" void play(const char *name) {
