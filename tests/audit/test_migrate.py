@@ -1,4 +1,6 @@
+import cProfile
 import os
+import pstats
 import shutil
 import subprocess
 from pathlib import Path
@@ -248,3 +250,23 @@ def test_the_guide_takes_the_example_to_no_legacy_calls_and_the_same_tokens(proj
     assert "Rewrote 3 sites in 1 file; 0 left alone" in project.migrate("--write").stderr
     assert generate("third", "--page-size=256") == tokens
     assert "No legacy call sites" in command("audit", project.root, "--ledger", project.ledger).stdout
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        "zeros_infinilm(x, y)\n",
+        "class C$:\n def go(self):\n  if a: ops.relu_infinilm(x, y)\n def back(self): ops.relu(self.go(), y)\n",
+    ],
+    ids=["statements", "classes"],
+)
+def test_work_is_linear_in_the_number_of_sites(project, site):
+    def steps(sites):
+        text = "".join(site.replace("$", str(number)) for number in range(sites))
+        project.write("a.py", f"{OPS}from infini.ops import zeros_infinilm\n{text}")
+        with cProfile.Profile() as profile:
+            assert f"Would rewrite {sites} site" in project.migrate().stderr
+        return pstats.Stats(profile).total_calls
+
+    _, fixed = steps(1), steps(1)
+    assert steps(101) - fixed < 10.5 * (steps(11) - fixed)

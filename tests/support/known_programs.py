@@ -108,7 +108,7 @@ DECLINED = {
     "a patch around the call": ("probed", files(f"with mock.patch('infini.ops.relu_infinilm'):\n {RELU}")),
     "a patch by a decorator in another module": (
         "probed",
-        files(f"def f():\n {RELU}", "mock.patch('layers.ops.relu_infinilm', print)(layers.f)()"),
+        files(f"def f():\n {RELU}", "mock.patch('layers.ops.relu_infinilm', log.fake('patched'))(layers.f)()"),
     ),
     "a patch of the new name": (
         "probed",
