@@ -203,6 +203,12 @@ def test_names_that_another_module_relies_on_keep_their_meaning(project, user, i
     assert project.read("layers.py").splitlines()[0] == f"from infini.ops import {imports}"
 
 
+def test_a_package_keeps_the_old_name_for_those_who_import_it_from_there(project):
+    project.write("pkg/__init__.py", "from infini.ops import relu_infinilm\nrelu_infinilm(x, y)\n")
+    project.migrate("--write")
+    assert project.read("pkg/__init__.py") == "from infini.ops import relu, relu_infinilm\nrelu(x, y)\n"
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_by_default_nothing_is_written_and_stdout_is_a_patch(project):
     before, after = EDITS["inside an expression"]

@@ -126,3 +126,15 @@ def test_the_diff_applies_where_the_command_was_typed_or_else_says_where(project
     elsewhere = re.search("pathsstartat(.*);applyitthere", "".join(result.stderr.split()))
     subprocess.run(["git", "apply"], input=result.stdout_bytes, cwd=elsewhere and elsewhere[1], check=True)
     assert project.read("src/deep/a.py") == NEW and bool(elsewhere) == (path != ".")
+
+
+def test_each_hunk_names_its_lines_in_the_new_file_too(project):
+    project.write("a.py", SPREAD.replace("(x,\n y)", "(x,\n\n\n y)") + "\n")
+    diff = project.migrate().stdout
+    project.migrate("--write")
+    hunks = re.findall(r"(?m)^@@ -\S+ \+(\d+),(\d+) @@\n((?:[-+ ].*\n)+)", diff)
+    lines = project.read("a.py").splitlines()
+    assert len(hunks) == 2
+    for first, length, body in hunks:
+        new = [line[1:] for line in body.splitlines() if line[0] != "-"]
+        assert lines[int(first) - 1 :][: int(length)] == new

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from infinishim.routing.catalogue import ENTRIES
+from infinishim.routing.ledger import counting
 from support.project import HEADER, decodes
 
 TOP = f"{HEADER}from infinishim.compat import infinicore\nF = infinicore.nn.functional\n"
@@ -63,6 +64,15 @@ def test_rewritten_rope_turns_each_pair_by_its_angle(project, call, pairs_neighb
 
     expected = as_complex(x) * torch.exp(1j * angles[pos])[..., None, :]
     torch.testing.assert_close(as_complex(rotate(x, pos, angles.sin(), angles.cos())), expected)
+
+
+def test_no_recipe_is_applied_to_a_site_with_more_layouts_than_the_ledger_lists(project, monkeypatch):
+    for limit in ("SIZED_LAYOUTS", "LAYOUTS"):
+        monkeypatch.setattr(counting, limit, 1)
+    call = "F.rope(torch.ones(1, 2, 4).to(dtype), torch.tensor([0]), torch.ones(1, 2), torch.ones(1, 2))"
+    project.write("a.py", f"{TOP}for dtype in torch.float32, torch.float16, torch.bfloat16:\n    {call}\n")
+    project.run("a.py")
+    assert "[too-many-layouts]" in project.migrate().stderr
 
 
 SAMPLERS = [

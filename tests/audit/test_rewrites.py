@@ -194,6 +194,31 @@ def test_literal_seed_becomes_the_int64_with_the_same_bits(passed_to, seed, sign
     assert passed_to("top_k_top_p_sampling_from_logits", SAMPLE + call)["seed"] == signed
 
 
+def test_rewritten_prefill_names_the_implementation_that_takes_a_block_table(passed_to):
+    call = "ops.paged_attention_prefill_infinilm(q, kc, vc, table, lens, cu_q, slopes, 0.2, out)"
+    assert passed_to("flash_attn_varlen_func", PREFILL + call).get("implementation_index") == 16
+
+
+def test_one_sequences_length_cannot_be_taken_for_an_integer(passed_to):
+    one = "q, table, lens, out = q[:1], table[:1], lens[:1], out[:1]\n"
+    call = "ops.paged_attention_infinilm(q, kc, vc, table, lens, None, 0.2, out)"
+    lengths = passed_to("flash_attn_with_kvcache", DECODE + one + call)["cache_seqlens"]
+    assert not hasattr(lengths, "__index__") and lengths.shape == (1,) and lengths.data_ptr()
+
+
+def test_one_k_for_all_rows_becomes_a_contiguous_one_for_each(passed_to):
+    call = "ops.top_k_top_p_sample_infinilm(x, k, p, 7, 3, out)"
+    top_k = passed_to("top_k_top_p_sampling_from_logits", SAMPLE + call)["top_k"]
+    assert top_k.tolist() == [9] * 16 and top_k.stride() == (1,)
+
+
+@pytest.mark.parametrize(("view", "in_place"), [("x", True), ("torch.randn(2, 5, 4, 8)[:, :3]", False)])
+def test_rotation_is_in_place_only_if_one_stride_steps_through_all_tokens(passed_to, view, in_place):
+    call = f"x = {view}\nops.rotary_embedding_infinilm(x, pos, sin, cos, True, x)"
+    query = passed_to("rotary_embedding", ROPE + call)["query"]
+    assert query.stride(0) == 3 * query.stride(1) and (query._base is not None) == in_place
+
+
 def test_rewritten_call_stays_on_its_stream(passed_to):
     assert passed_to("fill", f"{PLAIN}\ns = 0\nops.zeros_infinilm(x, out, stream=s)").get("stream") == 0
 

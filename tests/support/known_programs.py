@@ -81,6 +81,9 @@ MOVED = {
     "a closure over the name of a new local": files(
         f"def f(result='mine'):\n def g():\n  return {CORE_DECODE})\n return g(), result", "log.see('f', layers.f())"
     ),
+    "a star that would carry a new local along": files(
+        f"y = {CORE_DECODE})", "result = 'mine'\nfrom layers import *\nlog.see('mine', result)"
+    ),
     "a caller that catches what no operator raises": files(
         f"def f():\n {DECODE}", "with contextlib.suppress(KeyboardInterrupt):\n layers.f()"
     ),
@@ -145,6 +148,10 @@ DECLINED = {
         files(f"def new(): ops.relu(x, y)\ndef old(): {RELU}\nf = new if np.pi < 3 else old", OLD_BUILD),
     ),
     "an error that is caught": ("handled", files(f"table += 99\n{raising(f'y = {CORE_DECODE})')}")),
+    "a handler that does not always raise again": (
+        "handled",
+        files(f"def f():\n try:\n  {DECODE}\n except Exception:\n  if np.pi: return\n  raise\nf()"),
+    ),
     "an error that a caller catches": (
         "handled",
         files(f"table += 99\ndef f():\n {DECODE}", "with contextlib.suppress(ValueError, IndexError):\n layers.f()"),
