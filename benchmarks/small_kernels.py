@@ -139,7 +139,8 @@ def heading(*columns: str) -> None:
 def main() -> None:
     torch.manual_seed(0)
     source, target = torch.zeros(2, 2**28, device=DEVICE)
-    copy_speed = 2 * source.nbytes / timed(target.copy_, [source]) / 1e6
+    # A kernel that reads and writes every byte once. `copy_` would go to the driver's slower copy.
+    copy_speed = 2 * source.nbytes / timed(partial(torch.neg, out=target), [source]) / 1e6
     print(f"{torch.cuda.get_device_name()}, which copies at {copy_speed:.2f} TB/s. Microseconds per call.")
 
     columns = f"Rows of {VOCABULARY:,}", "Logits", "Top-k", "Top-p", "native"

@@ -101,3 +101,13 @@ def test_new_sizes_compile_nothing():
     for rows, vocabulary in ((1, 32_000), (16, 151_936), (137, 4), (3, 262_144)):
         draw(randn(rows, vocabulary), *limits([LIMITS[3]] * rows), seed=None if rows == 3 else rows)
     assert variants() == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", LOGITS)
+def test_kernels_and_plain_torch_agree_on_any_limits(kind):
+    """Short rows have heavy tokens, so a search often ends in another bin than its target alone would say."""
+    for seed, vocabulary in enumerate((300, 1000, 8000)):
+        logits = LOGITS[kind](randn(2000, vocabulary))
+        k, p = torch.randint(2 * vocabulary, (2000,)).to(DEVICE), 1.1 * torch.rand(2000, device=DEVICE)
+        assert draw(logits, k, p, seed) == draw(logits, k, p, seed, provider="sdpa")

@@ -11,7 +11,7 @@ from infinishim.kernels.launch import Launch, last_stride, stride_unit
 from infinishim.kernels.profiles import profile_of
 
 _THREADS = 128
-_BLOCK = 1024
+_BLOCK = 2048
 """Elements that one program writes."""
 
 

@@ -2,7 +2,8 @@
 
 It finds the token that sorting would, by three searches down the ranking: to the k-th token, to top-p of the mass
 so far, and to the random share of what is then left. Each search reads only a shortlist. For a small top-k, the
-groups' maxima give one that serves all three; otherwise it is the bin of the histogram in which the search ends.
+groups' maxima give one that serves all three; otherwise it is the bin of the histogram in which the search ends,
+whose tokens `marking.py` has marked.
 """
 
 import triton
@@ -10,69 +11,27 @@ import triton.language as tl
 
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 from infinishim.kernels.floats import from_key, to_key
-from infinishim.kernels.sampling.randomness import GAMMA, ROUNDS, as_int64
-from infinishim.kernels.sampling.shortlist import collect, entries_at, find_key, nth_with_key, tally, weigh
-from infinishim.kernels.sampling.survey import (
-    BINS,
-    COUNT_SHIFT,
-    FEW,
-    FINE_BITS,
-    FINE_STEPS,
-    FIRST_BIN,
-    GROUP,
-    ONE_TOKEN,
-    lane_maxima,
-    top_k_of,
-    weight_of,
-)
+from infinishim.kernels.sampling.bins import bin_reaching, read_bins, sum_before
+from infinishim.kernels.sampling.limits import share_of, top_k_of, top_p_of
+from infinishim.kernels.sampling.marking import SEARCHES
+from infinishim.kernels.sampling.shortlist import collect, entries_at, find_key, list_marked, nth_with_key, tally, weigh
+from infinishim.kernels.sampling.survey import BINS, FEW, GROUP, lane_maxima, weight_of
 
-_GAMMA = tl.constexpr(as_int64(GAMMA))
-_SHIFT_1, _FACTOR_1, _SHIFT_2, _FACTOR_2 = (tl.constexpr(as_int64(number)) for pair in ROUNDS for number in pair)
 _SHORT = tl.constexpr(128)
 """The longest shortlist that is ranked by comparing all its pairs."""
+_LIST = tl.constexpr(2048)
+"""Groups whose marks are listed at a time."""
 _DEPTH = tl.constexpr(44.0)
 """A logit this far below the top is as light as the last bin."""
-_MARGIN = tl.constexpr(1e-4)
-"""More than the error of the logarithm that turns a bin's edges into logits."""
-
-
-@triton.jit
-def _shifted(bits: tl.tensor, BY: tl.constexpr) -> tl.tensor:
-    return (bits.to(tl.uint64, bitcast=True) >> BY).to(tl.int64, bitcast=True)
-
-
-@triton.jit
-def _uniform(start: tl.tensor, row: tl.tensor) -> tl.tensor:
-    bits = row * _GAMMA + start
-    bits = (bits ^ _shifted(bits, _SHIFT_1)) * _FACTOR_1
-    bits = (bits ^ _shifted(bits, _SHIFT_2)) * _FACTOR_2
-    return _shifted(bits, 11).to(tl.float64) * (1.0 / 2**53)
-
-
-@triton.jit
-def _lightest(bin: tl.tensor) -> tl.tensor:
-    return ((-bin + FIRST_BIN) << FINE_BITS).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _bins(entries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The count and the mass of each bin."""
-    bin = tl.arange(0, BINS)
-    entry = tl.load(entries + bin)
-    counts = (entry >> COUNT_SHIFT).to(tl.int32)
-    fine = (entry & (ONE_TOKEN - 1)).to(tl.float64)
-    last_bit = (_lightest(bin - 1) - _lightest(bin)) * (1.0 / FINE_STEPS)
-    return counts, counts.to(tl.float64) * _lightest(bin).to(tl.float64) + fine * last_bit.to(tl.float64)
 
 
 @triton.jit
 def _find_bin(entries: tl.tensor, target: tl.tensor, by_count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The bin in which the mass or the count reaches `target`, or else the last; the count and mass before it."""
-    bin = tl.arange(0, BINS)
-    counts, mass = _bins(entries)
+    counts, mass = read_bins(entries)
     amount = tl.where(by_count, counts.to(tl.float64), mass)
-    found = tl.max(tl.where((counts > 0) & (tl.cumsum(amount, 0) - amount < target), bin, 0), 0)
-    return found, tl.sum(tl.where(bin < found, counts, 0), 0), tl.sum(tl.where(bin < found, mass, 0.0), 0)
+    found = bin_reaching(counts, tl.cumsum(amount, 0) - amount, target)
+    return found, sum_before(counts, found), sum_before(mass, found)
 
 
 @triton.jit
@@ -119,10 +78,9 @@ def draw_tokens(
     logits: tl.tensor, logits_row: tl.tensor, logits_step: tl.tensor, units: tl.tensor, rows: tl.tensor,
     k: tl.tensor, k_step: tl.tensor, p: tl.tensor, p_step: tl.tensor,
     seeded: tl.int64, start: tl.int64, shares: tl.tensor, out: tl.tensor, out_step: tl.tensor,
-    maxima: tl.tensor, maxima_groups: tl.tensor, histogram: tl.tensor, lists: tl.tensor,
-    UNIT: tl.constexpr, THREADS: tl.constexpr, READ: tl.constexpr, LIBDEVICE: tl.constexpr, EARLY: tl.constexpr,
+    maxima: tl.tensor, maxima_groups: tl.tensor, histogram: tl.tensor, marks: tl.tensor, lists: tl.tensor,
+    UNIT: tl.constexpr, THREADS: tl.constexpr, LIBDEVICE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The random numbers follow from the generator's state `start` if `seeded`, and are otherwise `shares`."""
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
     vocabulary = units * UNIT
@@ -135,11 +93,7 @@ def draw_tokens(
         source, entries = logits + row * logits_row * UNIT, histogram + row * BINS
         row_maxima = maxima + row * maxima_groups * GROUP
         kept = top_k_of(k, k_step, row, vocabulary)
-        nucleus = tl.full((), 1, tl.float64)
-        if p is not None:
-            asked = tl.load(p + row * p_step).to(tl.float64)
-            nucleus = tl.where((asked > 0) & (asked < 1), asked, nucleus)
-        share = tl.where(seeded != 0, _uniform(start, row), tl.load(shares + row, mask=seeded == 0))
+        nucleus, share = top_p_of(p, p_step, row), share_of(seeded, start, shares, row)
         best = lane_maxima(row_maxima, groups, FEW)
         top = tl.max(best, 0)
 
@@ -153,13 +107,13 @@ def draw_tokens(
             count = collect(source, logits_step, vocabulary, weights, count, floor, top, keys, tokens, 128, THREADS)
             low, high = weigh(source, logits_step, top, -1, tokens, keys, weights, count, THREADS, LIBDEVICE)
         else:
-            mass = tl.sum(_bins(entries)[1], 0)
+            mass = tl.sum(read_bins(entries)[1], 0)
 
         if (kept <= FEW) & (count <= _SHORT):
             token = _draw_from_short(tokens, keys, weights, count, kept, nucleus, share)
         else:
             listed, key, nth = -1, 0, 0
-            for search in range(3):
+            for search in range(SEARCHES):
                 by_count = search == 0
                 if tl.where(by_count, (kept < vocabulary) | (kept <= FEW), (search == 2) | (nucleus < 1)):
                     target = tl.where(by_count, kept.to(tl.float64), tl.where(search == 1, nucleus, share) * mass)
@@ -167,11 +121,7 @@ def draw_tokens(
                     if kept > FEW:
                         bin, count_before, mass_before = _find_bin(entries, target, by_count)
                         if bin != listed:
-                            least = top + (tl.log(_lightest(bin)) - _MARGIN)
-                            most = top + (tl.log(_lightest(bin - 1)) + _MARGIN)
-                            count = collect(
-                                source, logits_step, vocabulary, None, groups, least, most, keys, tokens, READ, 2048
-                            )
+                            count = list_marked(marks + (row * SEARCHES + search) * groups, None, groups, tokens, _LIST)
                             low, high = weigh(
                                 source, logits_step, top, bin, tokens, keys, weights, count, THREADS, LIBDEVICE
                             )

@@ -1,4 +1,4 @@
-"""Top-k, top-p sampling without a sort, in three launches. `survey.py` and `draw.py` say how."""
+"""Top-k, top-p sampling without a sort, in five launches. `survey.py`, `marking.py` and `draw.py` say how."""
 
 from typing import Any
 
@@ -10,24 +10,23 @@ from infinishim.core.specs import TensorSpec
 from infinishim.core.views import Arguments, Runner
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.floats import has_libdevice
-from infinishim.kernels.launch import Launch, in_order, last_stride, stride_unit
+from infinishim.kernels.launch import Launch, Steps, last_stride, stride_unit
 from infinishim.kernels.profiles import profile_of
 from infinishim.kernels.sampling.draw import draw_tokens
+from infinishim.kernels.sampling.marking import SEARCHES, bound_searches, mark_ranges
 from infinishim.kernels.sampling.randomness import stream_start
 from infinishim.kernels.sampling.sorting import uploaded
 from infinishim.kernels.sampling.survey import BINS, FEW, GROUP, LONGEST_CHUNK, fill_histogram, find_maxima
-from infinishim.kernels.scratch import scratch_spec, with_scratch
+from infinishim.kernels.scratch import scratch_spec
 
 _SURVEY_THREADS = 256
-_MAXIMA_GROUPS = 256
-"""Groups to a program of `find_maxima`."""
+_GROUPS = 256
+"""Groups to a program of `find_maxima` or `mark_ranges`."""
 _TILE = 4096
 """Tokens that `fill_histogram` takes at a time."""
 _PER_MULTIPROCESSOR = 4
 """Programs of `fill_histogram` to aim for."""
 _DRAW_THREADS = 512
-_READ = 512
-"""Groups that `draw_tokens` takes at a time when it reads a whole row."""
 
 
 def prepare(
@@ -71,7 +70,7 @@ def _launches(
     given: int,
     platform: Platform,
 ) -> Runner:
-    """Behind the caller's `given` arguments, they take `seeded`, `start` and `shares` of `draw_tokens`."""
+    """Behind the caller's `given` arguments, they take `seeded`, `start` and `shares` of `share_of`."""
     (rows, vocabulary), device = logits.shape, logits.device
     profile, early, multiprocessors = (
         profile_of(platform),
@@ -86,29 +85,38 @@ def _launches(
     shares = TensorSpec("shares", given + 2, (rows,), (1,), "float64", 8, device)
     maxima = scratch_spec((rows, maxima_groups, GROUP.value), "float32", device, [shares])
     histogram = scratch_spec((rows, BINS.value), "int64", device, [maxima])
-    lists = scratch_spec((drawing, 3, max(vocabulary, FEW.value)), "int32", device, [histogram])
+    ranges = scratch_spec((rows, SEARCHES.value, 2), "float32", device, [histogram])
+    marks = scratch_spec((rows, SEARCHES.value, groups), "int32", device, [ranges])
+    lists = scratch_spec((drawing, 3, max(vocabulary, FEW.value)), "int32", device, [marks])
     tiles = -(-vocabulary // _TILE)
     tiles_each = min(-(-rows * tiles // (_PER_MULTIPROCESSOR * multiprocessors)), LONGEST_CHUNK // _TILE)
-    shared: dict[str, Any] = {
+    every: dict[str, Any] = {"units": vocabulary // unit, "UNIT": unit, "EARLY": bool(early)}
+    source: dict[str, Any] = {
         "logits": logits, "logits_row": logits.strides[0] // unit, "logits_step": last_stride(logits),
-        "units": vocabulary // unit, "maxima": maxima, "maxima_groups": maxima_groups, "histogram": histogram,
-        "UNIT": unit, "EARLY": bool(early),
     }  # fmt: skip
-    weighing: dict[str, Any] = {**shared, "k": k, "k_step": _step(k), "LIBDEVICE": has_libdevice(platform)}
-    surveying = {"num_warps": profile.warps(_SURVEY_THREADS), **early}
-    launches = in_order(
+    survey: dict[str, Any] = {"maxima": maxima, "maxima_groups": maxima_groups, "histogram": histogram}
+    top_k: dict[str, Any] = {"k": k, "k_step": _step(k)}
+    limits: dict[str, Any] = {
+        **top_k, "p": p, "p_step": _step(p),
+        "seeded": LiveValue("seeded", given), "start": LiveValue("start", given + 1), "shares": shares,
+    }  # fmt: skip
+    many, one = ({"num_warps": profile.warps(threads), **early} for threads in (_SURVEY_THREADS, _DRAW_THREADS))
+    by_groups, libdevice = (rows * -(-groups // _GROUPS),), has_libdevice(platform)
+    launches = (
+        Launch(find_maxima, by_groups, device, options=many, **every, **source, **survey, GROUPS=_GROUPS),
         Launch(
-            find_maxima, (rows * -(-groups // _MAXIMA_GROUPS),), device, options=surveying, **shared,
-            GROUPS=_MAXIMA_GROUPS,
+            fill_histogram, (rows, -(-tiles // tiles_each)), device, options=many, **every, **source, **survey, **top_k,
+            tiles=tiles_each, TILE=_TILE, SHARED=not profile.portable, LIBDEVICE=libdevice,
+        ),
+        Launch(bound_searches, (rows,), device, options=one, **every, **survey, **limits, ranges=ranges),
+        Launch(
+            mark_ranges, by_groups, device, options=many, **every, **source, **top_k,
+            ranges=ranges, marks=marks, GROUPS=_GROUPS,
         ),
         Launch(
-            fill_histogram, (rows, -(-tiles // tiles_each)), device, options=surveying, **weighing,
-            tiles=tiles_each, TILE=_TILE, SHARED=not profile.portable,
-        ),
-        Launch(
-            draw_tokens, (drawing,), device, options={"num_warps": profile.warps(_DRAW_THREADS), **early}, **weighing,
-            rows=rows, p=p, p_step=_step(p), seeded=LiveValue("seeded", given), start=LiveValue("start", given + 1),
-            shares=shares, out=out, out_step=out.strides[0], lists=lists, THREADS=_DRAW_THREADS, READ=_READ,
+            draw_tokens, (drawing,), device, options=one, **every, **source, **survey, **limits,
+            rows=rows, out=out, out_step=out.strides[0], marks=marks, lists=lists,
+            THREADS=_DRAW_THREADS, LIBDEVICE=libdevice,
         ),
     )  # fmt: skip
-    return with_scratch(maxima, with_scratch(histogram, with_scratch(lists, launches)))
+    return Steps(launches, [maxima, histogram, ranges, marks, lists])

@@ -27,6 +27,12 @@ def _group_ids(groups: tl.tensor, at: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def marks_of(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """For each group of `x`, a word with a bit for each value from `low` to `high`."""
+    return tl.sum(tl.where((x >= low) & (x <= high), 1 << tl.arange(0, GROUP)[None, :], 0), 1)
+
+
+@triton.jit
 def collect(
     values: tl.tensor, step: tl.tensor, size: tl.tensor, groups: tl.tensor, count: tl.tensor,
     low: tl.tensor, high: tl.tensor, marks: tl.tensor, found: tl.tensor, READ: tl.constexpr, WRITE: tl.constexpr,
@@ -35,14 +41,21 @@ def collect(
 
     It looks at the `count` groups that `groups` lists or, without a list, at the first `count`.
     """
-    bit = tl.arange(0, GROUP)[None, :]
     for start in range(0, count, READ):
         at = start + tl.arange(0, READ)
-        index = _group_ids(groups, at, count)[:, None] * GROUP + bit
+        index = _group_ids(groups, at, count)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         exists = (at < count)[:, None] & (index < size)
-        x = tl.load(values + index.to(tl.int64) * step, mask=exists).to(tl.float32)
-        tl.store(marks + at, tl.sum(tl.where(exists & (x >= low) & (x <= high), 1 << bit, 0), 1), mask=at < count)
+        x = tl.load(values + index.to(tl.int64) * step, mask=exists, other=float("nan")).to(tl.float32)
+        tl.store(marks + at, marks_of(x, low, high), mask=at < count)
     tl.debug_barrier()
+    return list_marked(marks, groups, count, found, WRITE)
+
+
+@triton.jit
+def list_marked(
+    marks: tl.tensor, groups: tl.tensor, count: tl.tensor, found: tl.tensor, WRITE: tl.constexpr
+) -> tl.tensor:
+    """The second half of `collect`, for groups that have their marks."""
     total = 0
     for start in range(0, count, WRITE):
         place = start + tl.arange(0, WRITE)

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 from infinishim.kernels.floats import exp
+from infinishim.kernels.sampling.limits import top_k_of
 
 GROUP = tl.constexpr(32)
 FEW = tl.constexpr(256)
@@ -25,16 +26,6 @@ COUNT_SHIFT = tl.constexpr(40)
 ONE_TOKEN = tl.constexpr(2**40)
 LONGEST_CHUNK = 2**15
 """The most tokens whose fine bits add up within 32 bits."""
-
-
-@triton.jit
-def top_k_of(k: tl.tensor, k_step: tl.tensor, row: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
-    """The row's top-k, which is the vocabulary if it has none."""
-    kept = vocabulary
-    if k is not None:
-        asked = tl.load(k + row * k_step)
-        kept = tl.where((asked > 0) & (asked < vocabulary), asked, vocabulary).to(tl.int32)
-    return kept
 
 
 @triton.jit
