@@ -360,6 +360,11 @@ def test_notebook_gets_the_names_of_a_script_that_it_runs(project):
     assert project.sites("path", "cell_line") == [("a.ipynb", 2)]
 
 
+def test_cell_of_an_unknown_type_is_scanned_as_code(project):
+    project.write("a.ipynb", json.dumps({"cells": [{"cell_type": "python", "source": CALL}]}))
+    assert project.sites("cell") == [(1,)]
+
+
 def test_it_is_not_done_if_an_environment_was_made_in_a_folder_of_code(project):
     project.write("a.py", "")
     project.write("service/pyvenv.cfg", "")

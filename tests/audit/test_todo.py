@@ -216,6 +216,9 @@ def test_a_call_that_fits_is_blocked_on_a_platform_that_lacks_its_replacement(pr
 def test_no_call_is_advised_that_the_platform_lacks(trees):
     advice = [each for [each] in trees.sites("advice", options=("--platform", "metax"))]
     assert advice[0] == "keep this call on legacy for metax" and "FlashAttn" not in str(advice)
+    for name in ("terminal", "markdown", "html"):
+        text = trees.audit("--platform", "metax", "--format", name).stdout.replace("\\", "")
+        assert "use flash_attn_with_kvcache" not in text and "use rotary_embedding" in text
 
 
 def test_no_remedy_claims_to_free_a_site_that_the_platform_blocks(project):

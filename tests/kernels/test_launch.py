@@ -52,6 +52,10 @@ def test_each_alignment_stride_and_dtype_gets_a_variant_that_suits_it(either_lau
     assert torch.equal(gathered(memory, factor=2.0)[1], memory * 2)
 
 
+def test_fusion_is_asked_for_whatever_tritons_default():
+    assert gathered(torch.ones(4, device=DEVICE))[0].options["enable_fp_fusion"] is True
+
+
 def test_missing_argument_is_named():
     with pytest.raises(TypeError, match="factor"):
         Launch(_gather, (1,), DEVICE, target=None, source=None, step=1, count=1, BLOCK=16)

@@ -13,7 +13,7 @@ from infinishim.audit.scan.cpp_tree import Place
 from infinishim.audit.text import count, percent
 from infinishim.audit.todo import Task, is_glue, tasks_of
 from infinishim.audit.traces import Traces
-from infinishim.routing.catalogue import Entry, kernel_on, whereabouts
+from infinishim.routing.catalogue import Entry, kernel_on, missing_on, whereabouts
 
 _USES = {
     "class": "through its class",
@@ -86,6 +86,11 @@ class Report:
             option = f", with {kernel.option}" if kernel.option else ""
             return f"{operator} exists for {platform}, as implementation {kernel.implementation}{option}"
         return f"{operator} does not exist for {platform}"
+
+    def way(self, entry: Entry) -> str:
+        """The way off an operator on the platform that was asked about."""
+        missing = self.audit.platform and entry.successor and missing_on(entry.successor, self.audit.platform)
+        return missing.remedy if missing else way(entry)
 
     def callers(self, task: Task) -> tuple[list[Site], list[Site]]:
         """Those in the product, and those in tests and bindings."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from infinishim.audit.model import Site
-from infinishim.audit.reports.common import BACKINGS, Report, by_file, label, place, remarks, way
+from infinishim.audit.reports.common import BACKINGS, Report, by_file, label, place, remarks
 from infinishim.audit.text import count, printable
 from infinishim.audit.todo import Task
 
@@ -64,7 +64,7 @@ class _Page:
         report, entry = self._report, task.entry
         yield from ("", f"### `{entry.name}`", "")
         if task.sites or task.layers:
-            yield from (f"- {line}" for line in (way(entry), entry.traps, report.where(entry)) if line)
+            yield from (f"- {line}" for line in (report.way(entry), entry.traps, report.where(entry)) if line)
         callers, glue = report.callers(task)
         if task.callers:
             folded = f" ({len(glue):,} in tests and bindings)" if glue else ""

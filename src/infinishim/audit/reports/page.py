@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from infinishim.audit.evidence import route_name
 from infinishim.audit.model import STATUSES, Site
-from infinishim.audit.reports.common import BACKINGS, Report, by_file, place, remarks, way
+from infinishim.audit.reports.common import BACKINGS, Report, by_file, place, remarks
 from infinishim.audit.text import count, percent, printable
 
 _LAYOUTS_SHOWN = 4
@@ -64,7 +64,7 @@ def write(report: Report, file: TextIO) -> None:
     page = environment.get_template("page.html.j2").render(
         report=report, audit=audit, project=os.path.basename(audit.root), statuses=STATUSES, counts=counts,
         operators=_by_operator(report.todo), layouts=_layouts, layouts_shown=_LAYOUTS_SHOWN, snippet=_snippet,
-        place=place, way=way, by_file=by_file, backings=BACKINGS, remarks=remarks, judged=judged,
+        place=place, by_file=by_file, backings=BACKINGS, remarks=remarks, judged=judged,
         unreadable=[f"{report.path(path)}: {why}" for path, why in audit.unreadable],
     )  # fmt: skip
     file.write(page)

@@ -4,7 +4,7 @@ from typing import TextIO
 
 from infinishim.audit.evidence import explanation
 from infinishim.audit.model import Site, shown
-from infinishim.audit.reports.common import BACKINGS, Report, by_file, label, place, remarks, way
+from infinishim.audit.reports.common import BACKINGS, Report, by_file, label, place, remarks
 from infinishim.audit.text import Printer, Row, count
 from infinishim.audit.todo import Task
 
@@ -36,7 +36,7 @@ class _Writer:
         out.heading(entry.name)
         if task.sites or task.layers:
             behind = BACKINGS["unknown"] if entry.kind == "entry-point" else ""
-            for sentence in filter(None, (way(entry), self._report.where(entry), behind)):
+            for sentence in filter(None, (self._report.way(entry), self._report.where(entry), behind)):
                 out.paragraph(sentence, "  ", "    ")
         for site in task.sites:
             calls = f"{site.calls_shown} call{'s' * (site.figures.calls != 1)}  " if site.records else ""

@@ -75,7 +75,7 @@ def read_notebook(data: bytes) -> Notebook:
         lines = [
             line
             for number, cell in enumerate(cells, 1)
-            if cell["cell_type"] == "code"
+            if cell["cell_type"] not in ("markdown", "raw", "heading", "html")
             for line in _lines_of(number, cell["input" if "input" in cell else "source"])
         ]
         language = notebook.get("metadata", {}).get("kernelspec", {}).get("language") or "python"
