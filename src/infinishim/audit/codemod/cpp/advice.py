@@ -70,7 +70,7 @@ def advice_for(audit: Audit) -> dict[Site, str]:
     for site in audit.sites:
         if site.file and isinstance(site.finding, CppFinding) and not site.excused:
             sites[site.path].append(site)
-    advised = {}
+    advised: dict[Site, str] = {}
     for path, found in sites.items():
         source = CppSource("\n".join(audit.scan.files[path].lines))
         advised |= {site: text for site in found if (text := advice(source, site))}
