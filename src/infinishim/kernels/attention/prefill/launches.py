@@ -9,7 +9,7 @@ from infinishim.kernels.attention import common
 from infinishim.kernels.attention.pieces import OUTPUT, row_words
 from infinishim.kernels.attention.prefill.merge import merge_split_rows
 from infinishim.kernels.attention.prefill.planner import INVARIANT_KEYS, INVARIANT_PIECES, LEAST_KEYS, UNITS_AT_ONCE, plan_units
-from infinishim.kernels.attention.prefill.schedule import schedule_words
+from infinishim.kernels.attention.prefill.schedule import reset_counter, schedule_words
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
@@ -30,6 +30,9 @@ _FULL = 0.85
 """One sequence with tiles for this share of the workers gains nothing from a split."""
 _MANY_WAVES = 8
 """Nor does one with so many tiles for each worker."""
+_SHARES = 1.4
+"""Nor one in which a worker's share is this many times the longest tile."""
+_PLANNING_THREADS = 256
 _MERGERS = 16
 """Programs of the merge, per multiprocessor."""
 
@@ -43,6 +46,8 @@ class Shape(NamedTuple):
     """In a block."""
     workers: int
     """Programs that run at once."""
+    draws: bool = False
+    """Whether they stay, and draw their units from a counter."""
 
 
 def most_keys(op: AttentionProblem) -> int:
@@ -64,12 +69,14 @@ def _allowance(op: AttentionProblem, shape: Shape, slots: int) -> tuple[int, int
         pieces = min(op.capacity // INVARIANT_KEYS.value + 1, INVARIANT_PIECES.value)
         return lone * -(-op.group // shape.rows) * op.kv_heads * (pieces - 1), lone * pieces * (pieces > 1)
     keys, waves = most_keys(op), slots / shape.workers
-    if op.num_splits == 1 or keys <= _UNSPLIT_KEYS or (op.batch == 1 and (_FULL <= waves <= 1 or waves > _MANY_WAVES)):
+    # A lone sequence's average tile sees at least half as many keys as there are queries.
+    is_even = _FULL <= waves <= 1 or waves > _MANY_WAVES or waves * op.query_tokens / 2 >= _SHARES * keys
+    if op.num_splits == 1 or keys <= _UNSPLIT_KEYS or (op.batch == 1 and is_even):
         return 0, 0
     pieces = min(-(-keys // LEAST_KEYS.value), shape.workers) + 1
     rows = min(_STORED_TILES * shape.workers * shape.rows, _STORED_BYTES // (4 * row_words(op.value_dim)))
     tokens = min(op.query_tokens * pieces, rows // op.heads)
-    return min(slots * pieces, _SPARE_UNITS * shape.workers), tokens
+    return min(slots * pieces, _SPARE_UNITS * shape.workers) * bool(tokens), tokens
 
 
 def planned(
@@ -77,12 +84,14 @@ def planned(
 ) -> Steps:
     """The launches of a prefill. `attend` builds the main one from the arguments that the kernels share.
 
-    A batch that is not split and has a worker for each tile goes without a plan. All three kernels are compiled
-    even so, so that another size compiles nothing.
+    A batch that is not split, and whose order matters little, goes without a plan. Every kernel is compiled even
+    so, so that another size compiles nothing.
     """
     slots, device, early = _slots(op, shape.rows), op.q.device, early_launch_options(platform)
     spare_units, piece_tokens = _allowance(op, shape, slots)
-    has_plan = bool(piece_tokens) or slots > shape.workers or op.batch_invariant
+    cached_keys = _CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize)
+    is_light = most_keys(op) <= _UNSPLIT_KEYS or (op.batch == 1 and most_keys(op) * op.kv_heads <= cached_keys)
+    has_plan = bool(piece_tokens) or op.batch_invariant or (slots > shape.workers and not is_light)
     units, processors = slots + spare_units, platform.multiprocessors or 1
     size = schedule_words(op.batch, units) + piece_tokens * op.heads * row_words(op.value_dim)
     scratch = scratch_spec((size,), "float32", device, op.tensors)
@@ -93,12 +102,16 @@ def planned(
     main = attend(arguments)
     plan = Launch(
         plan_units, (min(-(-units // UNITS_AT_ONCE.value), processors),), device,
-        options={"num_warps": profile_of(platform).warps(256), "num_stages": 1, **early},
+        options={"num_warps": profile_of(platform).warps(_PLANNING_THREADS), "num_stages": 1, **early},
         **{name: value for name, value in arguments.items() if name in plan_units.arg_names},
         workers=shape.workers, slots=slots, spare_units=spare_units, piece_tokens=piece_tokens, group=op.group,
         kv_heads=op.kv_heads, rows=shape.rows, block_keys=shape.keys,
-        cached_keys=_CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize), INVARIANT=op.batch_invariant,
+        cached_keys=cached_keys, INVARIANT=op.batch_invariant,
     )  # fmt: skip
+    first = [plan] * has_plan
+    if shape.draws:
+        reset = Launch(reset_counter, (1,), device, options={"num_warps": 1, **early}, scratch=scratch, EARLY=bool(early))
+        first = first or [reset] * (units > shape.workers)
     block_dv = min(padded(op.value_dim), 128)
     parts = -(-op.value_dim // block_dv)
     mergers = min(
@@ -109,4 +122,4 @@ def planned(
         **{name: arguments[name] for name in (*OUTPUT, "scratch", "batch", "most_units", "DV", "EARLY")},
         HEADS=op.heads, BLOCK_DV=block_dv,
     )  # fmt: skip
-    return with_scratch(scratch, *[plan] * has_plan, main, *[merge] * bool(piece_tokens))
+    return with_scratch(scratch, *first, main, *[merge] * bool(piece_tokens))

@@ -179,8 +179,8 @@ def _prefill(
     else:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
             unit_in_slot(
-                tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step,
-                cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, window_right,
+                most_units - 1 - tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
+                kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, window_right,
                 GROUP, KV_HEADS, PACKED, BLOCK_M,
             )
         )  # fmt: skip

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH
+from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 TAKEN, UNITS, MERGED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 """The header: a counter for workers to draw units from, the number of units, and that of tokens to merge."""
@@ -18,6 +19,14 @@ RECORD = tl.constexpr(8)
 
 def schedule_words(batch: int, units: int) -> int:
     return (1 + 2 * -(-batch // RECORD.value) + batch + 2 * units) * RECORD.value
+
+
+@triton.jit
+def reset_counter(scratch: tl.tensor, EARLY: tl.constexpr) -> None:
+    """The kernel that stands in for the planner when workers need only the counter."""
+    release_later_kernels(EARLY)
+    await_earlier_kernels(EARLY)
+    tl.store(scratch.to(tl.pointer_type(tl.int32)) + TAKEN, 0)
 
 
 @triton.jit

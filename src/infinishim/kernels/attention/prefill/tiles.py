@@ -105,7 +105,7 @@ def unit_in_slot(
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor, window_left: tl.tensor,
     window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PACKED: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """What `read_unit` gives, for a call that has no schedule. All its tiles run at once, so order is free."""
+    """What `read_unit` gives, for a call that has no schedule. A sequence's later tiles have higher units."""
     seq, start, count, rank = _find_sequence(work, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
     origin, first, end = key_range(
         seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED

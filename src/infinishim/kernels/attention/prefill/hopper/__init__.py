@@ -4,7 +4,6 @@ One program stays on each multiprocessor and draws tiles from a counter. One war
 their inputs, while the others compute.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -36,7 +35,6 @@ class Tiling(NamedTuple):
     bulk: bool
     registers: int
     staged: bool = False
-    ahead: bool = False
 
 
 _TILINGS = {
@@ -50,16 +48,15 @@ def _width(op: AttentionProblem) -> int:
     return padded(max(op.head_dim, op.value_dim), 64)
 
 
-def _span(op: AttentionProblem, keys: int) -> int:
-    """The keys in a box that the tensor memory accelerator copies; 0 if a cache is no matrix that it can read."""
+def _is_matrix(op: AttentionProblem, keys: int) -> bool:
+    """Whether the tensor memory accelerator can read the caches, with each block of `keys` in one page."""
     for cache in (op.k, op.v):
         page, slot, head = (0, *cache.strides)[-4:-1]
         if not (op.table and cache.shape[-1] == _width(op) <= slot and page % slot == 0):
-            return 0
+            return False
         if (head % slot and head * (op.kv_heads - 1) + _width(op) > slot) or cache.extent >= 2**32 * slot - 2 * slot:
-            return 0
-    span = math.gcd(op.k.shape[1], keys)
-    return span if span >= 16 else 0
+            return False
+    return op.k.shape[1] % keys == 0
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Steps:
@@ -78,10 +75,10 @@ def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
             **{name: value for name, value in arguments.items() if name in _prefill_hopper.arg_names},
             WIDTH=width, KEYS=tiling.keys, TEAMS=tiling.teams, SETS=tiling.sets, HELD=tiling.held, TURNS=tiling.turns,
             STAGES=(_BUFFER_BYTES // (2 * width) - tiling.sets * rows) // tiling.keys, REGISTERS=tiling.registers,
-            SPAN=_span(op, tiling.keys) if tiling.bulk else 0, STAGED=tiling.staged, AHEAD=tiling.ahead,
+            BULK=tiling.bulk and _is_matrix(op, tiling.keys), STAGED=tiling.staged,
         )  # fmt: skip
 
-    return planned(op, platform, Shape(rows, tiling.keys, platform.multiprocessors), attend)
+    return planned(op, platform, Shape(rows, tiling.keys, platform.multiprocessors, draws=True), attend)
 
 
 @gluon.jit(do_not_specialize=[name for name in UNSPECIALIZED if name not in _SLOT_STRIDES])
@@ -101,7 +98,7 @@ def _prefill_hopper(
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr,
     DV: gl.constexpr, EARLY: gl.constexpr, WIDTH: gl.constexpr, KEYS: gl.constexpr,
     TEAMS: gl.constexpr, SETS: gl.constexpr, STAGES: gl.constexpr, HELD: gl.constexpr, TURNS: gl.constexpr,
-    SPAN: gl.constexpr, STAGED: gl.constexpr, AHEAD: gl.constexpr, REGISTERS: gl.constexpr,
+    BULK: gl.constexpr, STAGED: gl.constexpr, REGISTERS: gl.constexpr,
 ) -> None:  # fmt: skip
     shared = allocate(q.dtype.element_ty, TEAMS, SETS, STAGES, KEYS, WIDTH)
     FLOORED: gl.constexpr = window_left is not None or leftpad is not None
@@ -116,7 +113,7 @@ def _prefill_hopper(
                     (cu_q, cu_q_step, batch, q_len),
                     (kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity),
                     (table, table_seq, table_step, batch_idx, batch_idx_step, pages), (window_left, window_right),
-                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, SPAN, EARLY, AHEAD,
+                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, BULK, EARLY,
                 )),
                 (compute, (
                     0, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
@@ -140,7 +137,7 @@ def _prefill_hopper(
                     (cu_q, cu_q_step, batch, q_len),
                     (kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity),
                     (table, table_seq, table_step, batch_idx, batch_idx_step, pages), (window_left, window_right),
-                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, SPAN, EARLY, AHEAD,
+                    most_units, has_plan, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, BULK, EARLY,
                 )),
                 (compute, (
                     0, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),

@@ -99,10 +99,12 @@ def compute(
                   shared.q.index(buffers * TEAMS + TEAM) if STAGED else None, TEAM, GROUP, HEADS, DV)
         sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
         tile += 1
+        if HELD:
+            mbarrier.arrive(shared.tile_free.index(buffers))
         scores = warpgroup_mma_wait(0, [scoring])
         mbarrier.arrive(shared.block_free.index(keys))
-        if HELD or AWAITED:
-            mbarrier.arrive(shared.tile_free.index(buffers), pred=HELD | (blocks == 1))
+        if AWAITED:
+            mbarrier.arrive(shared.tile_free.index(buffers), pred=blocks == 1)
         # Setting these tells the compiler that their registers are free while the results are written.
         acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
         if blocks > 0:

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block
+from infinishim.kernels.attention.common import cache_row, clamp
+from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block, run_layout
 from infinishim.kernels.attention.prefill.hopper.shared import (
     ROWS,
     UNIT,
@@ -32,65 +33,91 @@ def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _entries(plan: Plan, keys: gl.tensor, paging: gl.tuple, PAGE: gl.constexpr) -> gl.tensor:
+    """Start reading the page of each of `keys`. Nothing waits for the answer until `_pages` is applied to it."""
+    table, table_seq, table_step, batch_idx, batch_idx_step, pages = paging
+    if table is None:
+        entries = cache_row(plan.seq, batch_idx, batch_idx_step, pages)
+    else:
+        at, row = keys.to(gl.uint32), table + plan.seq.to(gl.int64) * table_seq
+        entries = gl.load(row + (at // PAGE).to(gl.int64) * table_step, mask=at < plan.some_to, other=0)
+    return entries
+
+
+@gluon.jit
+def _pages(entries: gl.tensor, paging: gl.tuple) -> gl.tensor:
+    return clamp(entries.to(gl.int64), 0, paging[5] - 1).to(gl.int32)
+
+
+@gluon.jit
+def _slots(plan: Plan, keys: gl.tensor, paging: gl.tuple, PAGE: gl.constexpr) -> gl.tensor:
+    return plan.origin + keys if paging[0] is None else keys.to(gl.uint32) % PAGE
+
+
+@gluon.jit
 def load(
     shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, offsets: gl.tuple, lengths: gl.tuple, paging: gl.tuple,
     windows: gl.tuple, most_units: gl.tensor, has_plan: gl.tensor, scratch: gl.tensor, GROUP: gl.constexpr,
     KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr, DV: gl.constexpr,
-    SPAN: gl.constexpr, EARLY: gl.constexpr, AHEAD: gl.constexpr,
+    BULK: gl.constexpr, EARLY: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Feed the teams one tile after another, until the work runs out. `SPAN` is the keys in a box, or 0."""
+    """Feed the teams one tile after another, until the work runs out."""
     KEYS: gl.constexpr = shared.ring.shape[1]
+    WIDTH: gl.constexpr = shared.ring.shape[2]
     TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
-    GRAIN: gl.constexpr = SPAN if SPAN else RUN
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(1, shared.ring.shape[2]))
+    GRAIN: gl.constexpr = KEYS if BULK else RUN
+    lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
+    runs = gl.to_tensor(0) if BULK else gl.arange(0, KEYS // RUN, run_layout(KEYS, WIDTH)) * RUN
     # Describing writes to memory. That may overlap the planner, which has itself waited for all earlier kernels.
     if has_plan == 0:
         await_earlier_kernels(EARLY)
-    k_matrix = describe(shared, k, SPAN) if SPAN else None
-    v_matrix = describe(shared, v, SPAN) if SPAN else None
+    k_matrix = describe(shared, k) if BULK else None
+    v_matrix = describe(shared, v) if BULK else None
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
 
     header, _first_units, _first_tokens, _sequences, units = parts_of(scratch, offsets[2])
-    if has_plan != 0:
-        unit = read_unit(header, units, gl.program_id(0))
-    else:
-        lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
-        unit = unit_in_slot(gl.program_id(0), lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED, TEAMS * ROWS)
     stage, phase, tile = 0, 0, 0
-    while unit[0]:
-        # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
-        lowest = unit[1] & -GRAIN
-        blocks = gl.maximum((unit[2] - lowest + KEYS - 1) // KEYS, 1)
-        plan = Plan(blocks, lowest + (blocks - 1) * KEYS, *unit[1:])
-        buffers = _announce(shared, tile, plan)
-        for team in range(TEAMS):
-            at, real = places(plan, team_rows(plan, team, layout), q[1:], GROUP)
-            copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
-        async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
-        tile += 1
-
-        taken = most_units + 0
-        for block in range(blocks + 1):
-            key = plan.last_block - block * KEYS
-            if block < blocks:
-                stage, phase = load_block(shared, stage, phase, plan, key, k, paging, k_matrix, PAGE, D)
-            if block > 0:
-                stage, phase = load_block(shared, stage, phase, plan, key + KEYS, v, paging, v_matrix, PAGE, DV)
-            if AHEAD:
-                if (block == gl.maximum(blocks - 2, 0)) & (most_units > gl.num_programs(0)):
-                    taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
-                    record = units + gl.minimum(taken, most_units - 1) * 16
-                    gl.inline_asm_elementwise(
-                        "prefetch.global.L1 [$1]; prefetch.global.L1 [$1+32]; // $0", "=r,l", [record], gl.int32, is_pure=False, pack=1
-                    )
-
-        if not AHEAD and most_units > gl.num_programs(0):
-            taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
-        if taken < most_units:
+    taken = gl.program_id(0)
+    while taken < most_units:
+        if has_plan != 0:
             unit = read_unit(header, units, taken)
         else:
-            unit = (taken < most_units,) + unit[1:]  # noqa: RUF005
+            unit = unit_in_slot(
+                most_units - 1 - taken, lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED, TEAMS * ROWS
+            )
+        if unit[0]:
+            # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
+            blocks = gl.maximum((unit[2] - (unit[1] & -GRAIN) + KEYS - 1) // KEYS, 1)
+            key = (unit[1] & -GRAIN) + (blocks - 1) * KEYS
+            plan = Plan(blocks, key, *unit[1:])
+            entries = _entries(plan, key + runs, paging, PAGE)
+            buffers = _announce(shared, tile, plan)
+            for team in range(TEAMS):
+                at, real = places(plan, team_rows(plan, team, gl.SliceLayout(1, copy_layout(1, WIDTH))), q[1:], GROUP)
+                copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
+            async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
+            tile += 1
+
+            # Values lag a block behind keys. A load returns only behind the copies before it, so pages are read
+            # a block ahead.
+            v_page = _pages(entries, paging)
+            for block in range(blocks + 1):
+                k_page = _pages(entries, paging)
+                entries = _entries(plan, key - KEYS + runs, paging, PAGE)
+                if block < blocks:
+                    slot = _slots(plan, key + runs, paging, PAGE)
+                    stage, phase = load_block(shared, stage, phase, plan, key, k_page, slot, k, k_matrix, D)
+                if block > 0:
+                    slot = _slots(plan, key + KEYS + runs, paging, PAGE)
+                    stage, phase = load_block(shared, stage, phase, plan, key + KEYS, v_page, slot, v, v_matrix, DV)
+                v_page, key = k_page, key - KEYS
+
+        # A schedule ends at its first idle unit, while slots may be idle anywhere.
+        if (most_units > gl.num_programs(0)) & (unit[0] | (has_plan == 0)):
+            taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
+        else:
+            taken = most_units
 
     async_copy.mbarrier_arrive(shared.tile_full.index(_announce(shared, tile, ())), increment_count=False)
     async_copy.commit_group()
