@@ -12,6 +12,7 @@ from infinishim.compat.upstream.preconditions import CORE_VENDORS, meets_precond
 from infinishim.core.call import Call
 from infinishim.core.expect import expect
 from infinishim.core.views import Arguments
+from infinishim.kernels.sampling.sorting import core_topk
 from infinishim.routing.catalogue import Entry
 from infinishim.routing.streams import current_handle
 
@@ -26,10 +27,15 @@ def _pick_values(args: Arguments) -> Arguments:
     return args
 
 
+def _core_pick_values(args: Arguments) -> Arguments:
+    core_topk(*args[1:5])  # raises for a 0 with which the kernel would read outside its array
+    return args
+
+
 _VALUES: dict[str, Callable[[Arguments], Arguments]] = {
     "top_k_top_p_sample_infinilm": _draw_values,
     "random_sample_infinilm": _pick_values,
-    "random_sample": _pick_values,
+    "random_sample": _core_pick_values,
 }
 """The samplers' scalars are no part of a call's description, so they are checked on every call."""
 

@@ -13,6 +13,13 @@ def random_sample(
     return sample_at(logits, (random_val, topp, topk, temperature), out)
 
 
+def core_random_sample(
+    logits: Input, random_val: LiveFloat, topp: LiveFloat, topk: LiveInt, temperature: LiveFloat, out: Output
+) -> Sample:
+    """InfiniCore's takes values of `topk` that InfiniOps' refuses."""
+    return sample_at(logits, (random_val, topp, topk, temperature), out, as_core=True)
+
+
 def top_k_top_p_sample(
     logits: Input, k: AnyDevice | None, p: AnyDevice | None, seed: LiveInt, offset: LiveInt, out: Output
 ) -> Sample:

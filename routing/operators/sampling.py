@@ -82,4 +82,4 @@ TOP_K_TOP_P_SAMPLING_FROM_LOGITS = Route(
 TOP_K_TOP_P_SAMPLER = Route("infini.ops.top_k_top_p_sampler", canonical.top_k_top_p_sampler)
 TOPK_SOFTMAX = Route("infini.ops.topk_softmax", canonical.topk_softmax, indices=(0, 16))
 
-CORE_RANDOM_SAMPLE = Route("infinicore.nn.functional.random_sample", legacy.random_sample)
+CORE_RANDOM_SAMPLE = Route("infinicore.nn.functional.random_sample", legacy.core_random_sample)

@@ -100,6 +100,8 @@ def test_only_legacy_operators_change_and_uninstall_restores_all():
         "infinicore.paged_caching",
         "infinicore.ops.paged_attention.paged_attention",
         "infinicore.ops.paged_caching.paged_caching",
+        "infinicore.nn.functional.random_sample",
+        "infinicore.nn.functional.random_sample.random_sample",
         "infinicore.nn.functional.rope",
         "infinicore.nn.functional.rope.rope",
     }
@@ -312,6 +314,15 @@ def test_upstreams_rope_algo_means_the_same_on_its_kernel_and_on_ours(core, algo
     for data in (x, x.half()):  # upstream's takes only tables of x's dtype
         assert_matches(functional.rope(data, positions, sin, cos, getattr(functional.RopeAlgo, algo)).half(), expected)
     assert [lent.dtype for _, lent in core.calls] == [core.float32]
+
+
+def test_infinicores_sampler_gets_every_call_that_it_takes_and_no_other(core):
+    sample, logits = core.nn.functional.random_sample, torch.tensor([9.0, 2.0, 1.0, 0.0], device=DEVICE)
+    assert [int(sample(logits, 0.8, 1.0, *numbers)) for numbers in [(2, 1.0), (-1, 1.0), (0, 0.0)]] == [1, 3, 0]
+    with pytest.raises(InvalidCallError, match="topk is 0"):
+        sample(logits, 0.8, 1.0, 0, 1.0)
+    assert sample(logits, 0.8, 1.0, 2, 1.0, out=torch.full((1,), 7, device=DEVICE)).tolist() == [0]
+    assert len(core.calls) == 3
 
 
 def test_calls_are_left_to_infinicore_while_it_records_a_graph(core):

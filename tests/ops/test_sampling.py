@@ -72,6 +72,14 @@ def test_bad_sampling_scalar_is_refused_after_a_good_call(scalars, message):
         pick(logits, *scalars)
 
 
+def test_infinicore_takes_a_negative_top_k_for_no_limit_and_reads_none_when_greedy():
+    logits = logits_of(0.3, 0.4, 0.2, 0.1)
+    assert functional.random_sample(logits, 0.99, 1.0, -1, 1.0) == 3
+    assert functional.random_sample(logits, 0.99, 1.0, 0, 0.0) == 1
+    with pytest.raises(InvalidCallError, match="topk is 0; needs at least 1, or -1"):
+        functional.random_sample(logits, 0.99, 1.0, 0, 1.0)
+
+
 def test_output_too_narrow_for_the_vocabulary_is_refused():
     with pytest.raises(InvalidCallError, match="out is int8; needs a dtype that holds token 128"):
         pick(randn(129), 0.5, 0.9, 3, 1.0, dtype=torch.int8)

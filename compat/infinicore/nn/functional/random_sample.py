@@ -15,7 +15,10 @@ def random_sample(
     *,
     out: AnyTensor | None = None,
 ) -> AnyTensor:
-    """Pick an index of `logits`, (vocabulary,). Returns `out`, or a new 0-d int32 tensor."""
+    """Pick an index of `logits`, (vocabulary,). A negative `topk` is no limit.
+
+    Returns `out`, or a new 0-d int32 tensor.
+    """
     if out is None:
         out = allocate(logits, (), torch.int32)
     submit(CORE_RANDOM_SAMPLE, (logits, random_val, topp, topk, temperature, out), queued=False)

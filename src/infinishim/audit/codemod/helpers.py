@@ -47,13 +47,15 @@ def _random_sample(sample, logits, random_val, topp, topk, temperature, out=None
     """Draw a token with top_k_top_p_sampling_from_logits, which `random_val` seeds."""
     import torch
 
-    if topk < 1 or min(random_val, topp, temperature) < 0:
-        raise ValueError("topk must be positive, and the other numbers not negative")
+    if min(random_val, topp, temperature) < 0:
+        raise ValueError("random_val, topp and temperature must not be negative")
     if 0 in (random_val, topp, temperature):
         topk = temperature = 1
+    if topk == 0:
+        raise ValueError("topk must be positive, or -1 for no limit")
     row = logits.detach().float()[None]
     row = torch.where(row == row.max(), 0.0, (row - row.max()) / float(temperature))
-    topk = min(int(topk), row.shape[1])
+    topk = int(topk) if 0 < topk < row.shape[1] else row.shape[1]
     top_k = row.new_full((1,), topk, dtype=torch.int32)
     # topp is a share of the whole vocabulary, and top_p one of the top k.
     top_p = (float(topp) / row.softmax(1).topk(topk).values.sum(1)).clamp(max=1)

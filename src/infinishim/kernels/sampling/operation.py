@@ -9,7 +9,7 @@ from infinishim.core.operation import TritonOperation
 from infinishim.core.platform import Platform
 from infinishim.core.specs import TensorSpec
 from infinishim.core.views import Arguments, Runner
-from infinishim.kernels.sampling.sorting import draw, pick
+from infinishim.kernels.sampling.sorting import draw, pick, pick_as_core
 from infinishim.kernels.torch_call import FLOAT_DTYPES, INTEGER_DTYPES, TorchCall
 
 _LARGEST_VOCABULARY = 2**22
@@ -55,12 +55,12 @@ def _expect_tokens(logits: TensorSpec, out: TensorSpec) -> None:
     expect(fits, out.name, out.dtype, f"a dtype that holds token {vocabulary - 1}")
 
 
-def sample_at(logits: TensorSpec, scalars: tuple[LiveValue, ...], out: TensorSpec) -> Sample:
+def sample_at(logits: TensorSpec, scalars: tuple[LiveValue, ...], out: TensorSpec, as_core: bool = False) -> Sample:
     """One token, at the caller's random number. `scalars` are that number, top-p, top-k and the temperature."""
     Sizes().match(logits, "vocabulary")
     expect(out.numel == 1, f"the shape of {out.name}", out.shape, "one element")
     _expect_tokens(logits, out)
-    return Sample(pick, (logits, *scalars), out)
+    return Sample(pick_as_core if as_core else pick, (logits, *scalars), out)
 
 
 def sample_rows(

@@ -17,11 +17,28 @@ def _below_top(ranked: Tensor, temperature: float = 1.0) -> Tensor:
     return ((ranked - top) / temperature).masked_fill_(ranked == top, 0)
 
 
+def _is_greedy(random_val: float, topp: float, temperature: float) -> bool:
+    return not ctypes.c_float(min(random_val, topp, temperature)).value
+
+
+def core_topk(random_val: float, topp: float, topk: int, temperature: float) -> int:
+    """What InfiniCore makes of `topk`: a negative one is no limit, and a greedy call does not read it."""
+    expect(-(2**31) <= topk < 2**31, "topk", topk, "an integer of 32 bits")
+    if _is_greedy(random_val, topp, temperature):
+        return 1
+    expect(topk != 0, "topk", topk, "at least 1, or -1 for no limit")
+    return topk if topk > 0 else 2**31 - 1
+
+
+def pick_as_core(logits: Tensor, random_val: float, topp: float, topk: int, temperature: float, out: Tensor) -> None:
+    pick(logits, random_val, topp, core_topk(random_val, topp, topk, temperature), temperature, out)
+
+
 def pick(logits: Tensor, random_val: float, topp: float, topk: int, temperature: float, out: Tensor) -> None:
     expect(0 < topk < 2**31, "topk", topk, "1 to 2**31 - 1")
     for name, value in (("random_val", random_val), ("topp", topp), ("temperature", temperature)):
         expect(value >= 0, name, value, "a number that is not negative")
-    if topk == 1 or not ctypes.c_float(min(random_val, topp, temperature)).value:
+    if topk == 1 or _is_greedy(random_val, topp, temperature):
         out.copy_(logits.argmax())
         return
     ranked, tokens = logits.sort(descending=True, stable=True)

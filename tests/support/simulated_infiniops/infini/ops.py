@@ -46,12 +46,16 @@ def _integer(value, low, high):
     return value
 
 
+def _log(name, stream):
+    calls.append((name, _integer(stream, 0, 2**64)))  # None is no stream
+
+
 def paged_attention_infinilm(
     q, k_cache, v_cache, block_tables, seq_lens, alibi_slopes, scale, out, *, stream=0, implementation_index=None
 ):
     """Upstream's decode."""
     _require(q.dtype != torch.float32 and q.shape[-1] in (64, 128) and block_tables.dtype == seq_lens.dtype)
-    calls.append(("paged_attention_infinilm", stream))
+    _log("paged_attention_infinilm", stream)
     out.copy_(decode(q, k_cache, v_cache, block_tables, seq_lens, scale) + error)
 
 
@@ -68,7 +72,7 @@ def flash_attn_with_kvcache(
     lengths = lengths or cache_seqlens.tolist()
     _require(q.dtype != torch.float32 and not k_cache.shape[1] % 256 and _is_contiguous(block_table))
     _require(block_table.dtype == torch.int32 and implementation_index in (None, 16))
-    calls.append(("flash_attn_with_kvcache", stream))
+    _log("flash_attn_with_kvcache", stream)
     scale = softmax_scale or q.shape[-1] ** -0.5
     for row, (pages, length) in enumerate(zip(block_table.long(), lengths, strict=True)):
         keys, values = (cache[pages].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
@@ -80,7 +84,7 @@ def reshape_and_cache_flash(
     implementation_index=None,
 ):  # fmt: skip
     _require(slot_mapping.dtype == torch.int64 and k_scale.dtype == v_scale.dtype == torch.float32)
-    calls.append(("reshape_and_cache_flash", stream))
+    _log("reshape_and_cache_flash", stream)
     for token, slot in enumerate(slot_mapping.tolist()):
         if slot >= 0:
             place = divmod(slot, key_cache.shape[1])
@@ -97,7 +101,7 @@ def top_k_top_p_sample_infinilm(logits, k, p, seed, offset, out, *, stream=0, im
     """Uniform over the top k, from a generator of its own."""
     _require(out.dtype == torch.int32)
     _draw(logits, k, _integer(seed, 0, 2**64), _integer(offset, 0, 2**64), out)
-    calls.append(("top_k_top_p_sample_infinilm", stream))
+    _log("top_k_top_p_sample_infinilm", stream)
 
 
 def top_k_top_p_sampling_from_logits(
@@ -108,11 +112,11 @@ def top_k_top_p_sampling_from_logits(
     _require(deterministic and top_k.shape == top_p.shape == out.shape and out.dtype == torch.int32)
     seed = random.getrandbits(63) if seed is None else _integer(seed, -(2**63), 2**63)
     _draw(logits, top_k, seed % 2**64, offset or 0, out)
-    calls.append(("top_k_top_p_sampling_from_logits", stream))
+    _log("top_k_top_p_sampling_from_logits", stream)
 
 
 def causal_softmax_infinilm(input, out, *, stream=0, implementation_index=None):
-    calls.append(("causal_softmax_infinilm", stream))
+    _log("causal_softmax_infinilm", stream)
     hidden = torch.ones_like(input, dtype=torch.bool).triu(input.shape[-1] - input.shape[-2] + 1)
     out.copy_(input.masked_fill(hidden, -torch.inf).softmax(-1))
 
@@ -120,15 +124,15 @@ def causal_softmax_infinilm(input, out, *, stream=0, implementation_index=None):
 def relu(input, out, *, stream=0, implementation_index=None):
     if input.device.type not in devices:
         raise ValueError(f"no implementation of Relu for {input.device.type}")
-    calls.append(("relu", stream))
+    _log("relu", stream)
     out.copy_(input.clamp(min=0) + error)
 
 
 def gelu(input, approximate, out, *, stream=0, implementation_index=None):
     """Torch's own operator behind the bindings, as in a build with `WITH_TORCH`."""
-    calls.append(("gelu", stream))
+    _log("gelu", stream)
     out.copy_(torch.nn.functional.gelu(input, approximate=approximate))
 
 
 def gemm(a, b, out, *, stream=0, implementation_index=None):
-    calls.append(("gemm", stream))
+    _log("gemm", stream)

@@ -1,3 +1,4 @@
+from .random_sample import random_sample
 from .rope import RopeAlgo, rope
 
 
@@ -5,4 +6,4 @@ def causal_conv1d(qkv, conv_state, weight):
     raise NotImplementedError
 
 
-__all__ = ["RopeAlgo", "causal_conv1d", "rope"]
+__all__ = ["RopeAlgo", "causal_conv1d", "random_sample", "rope"]
