@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from infinishim.canonical.limits import attention_limits, cache_write_limits
 from infinishim.canonical.providers import fa2, registry
+from infinishim.canonical.providers.infiniops.limits import REPACK
 from infinishim.canonical.providers.provider import Implementation, Provider
 from infinishim.canonical.providers.rules import (
     aligned,
@@ -43,7 +44,7 @@ def _attention(op: Attention, platform: Platform) -> Iterator[Reason]:
             yield Reason(
                 "index-stride",
                 f"{spec.name} has strides {spec.strides}; needs {needed}",
-                "copy it to a new tensor" if spec.is_contiguous else "keep the index tensors contiguous",
+                REPACK if spec.is_contiguous else "keep the index tensors contiguous",
             )
     yield from _last_strides(op.data)
     if op.table is not None and not op.k.numel:

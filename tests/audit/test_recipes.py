@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from infinishim.routing import policy
 from infinishim.routing.catalogue import ENTRIES
 from infinishim.routing.ledger import counting
 from support.project import HEADER, decodes
@@ -75,6 +76,18 @@ def test_no_recipe_is_applied_to_a_site_with_more_layouts_than_the_ledger_lists(
     assert "[too-many-layouts]" in project.migrate().stderr
 
 
+@pytest.mark.parametrize(
+    ("tokens", "pos"),
+    [((1,), torch.tensor([2]).int()), ((1, 1), torch.tensor([2])), ((1, 1), torch.tensor([[0, 1, 2]])[:, 2:])],
+    ids=["int32", "shared", "narrowed"],
+)
+def test_rewritten_rope_of_one_token_keeps_to_upstreams_contiguity(project, tokens, pos):
+    given = {"x": torch.randn(*tokens, 2, 8), "pos": pos, "sin": torch.randn(5, 4), "cos": torch.randn(5, 4)}
+    before, after = migrated(project, "return F.rope(x, pos, sin, cos)", **given)
+    with policy(target="infiniops"):
+        torch.testing.assert_close(after(**given), before(**given))
+
+
 SAMPLERS = [
     "out = torch.tensor(-1)\n    ops.random_sample_infinilm(logits, r, p, k, t, out)\n    return out",
     "return F.random_sample(logits, r, p, k, t)",
@@ -106,6 +119,7 @@ def test_rewritten_sampler_picks_as_before_when_greedy(samplers):
     ("p", "k", "t", "shares"),
     [
         (1.0, 99, 1.0, [0.1, 0.4, 0.2, 0.3]),
+        (1.0, -1, 1.0, [0.1, 0.4, 0.2, 0.3]),
         (1.0, 2, 0.5, [0, 16 / 25, 0, 9 / 25]),
         # Of the whole vocabulary 0.75 takes three tokens. Of the top three it would take two.
         (0.75, 3, 1.0, [0, 4 / 9, 2 / 9, 3 / 9]),

@@ -85,6 +85,27 @@ def test_what_only_our_stand_in_takes_is_refused_for_upstream(name, argument, ch
         getattr(ops, name)(**keywords)
 
 
+def test_stride_of_an_axis_of_size_1_is_refused_and_the_remedy_mends_it():
+    batch = Batch([1], [5], page_size=256, device=DEVICE)
+    batch.table = batch.table.repeat(2, 3)[:1, :2]
+    with policy(target="infiniops"):
+        for mend in (torch.Tensor.contiguous, torch.clone):
+            batch.table = mend(batch.table)
+            with pytest.raises(NoProviderError, match=r"clone\(memory_format=torch.contiguous_format\)"):
+                by_ops(batch)
+        batch.table = batch.table.clone(memory_format=torch.contiguous_format)
+        by_ops(batch)
+    assert_matches(batch.out, batch.expected())
+
+
+def test_rotation_of_no_queries_and_keys_is_refused_for_upstream():
+    positions, query, key, *rest = EXAMPLES["rotary_embedding"](2).args
+    with policy(target="infiniops"):
+        ops.rotary_embedding(positions[:0], query[:0], None, *rest)
+        with pytest.raises(NoProviderError, match="empty-batch"):
+            ops.rotary_embedding(positions[:0], query[:0], key[:0], *rest)
+
+
 @pytest.mark.parametrize("name", sorted(name for name in EXAMPLES if not name.startswith("flash_attn")))
 def test_call_inside_upstreams_contract_runs_as_ever(name):
     example = EXAMPLES[name](3)

@@ -19,6 +19,7 @@ Spec = TensorSpec | None
 HALF = ("float16", "bfloat16")
 MODEL = (*HALF, "float32")
 FLOAT = (*MODEL, "float64")
+REPACK = "pass its clone(memory_format=torch.contiguous_format); contiguous() and clone() keep such a stride"
 _COPYABLE = (*FLOAT, "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 
 
@@ -33,7 +34,7 @@ def _contiguous(*specs: Spec) -> Iterator[Reason]:
     for spec in filter(None, specs):
         if not spec.is_strictly_contiguous:
             message = f"{spec.name} has strides {spec.strides}; needs to be contiguous, in axes of size 1 too"
-            yield Reason("not-contiguous", message, "pass contiguous tensors")
+            yield Reason("not-contiguous", message, REPACK if spec.is_contiguous else "pass contiguous tensors")
 
 
 def _dense(*specs: Spec) -> Iterator[Reason]:
@@ -125,7 +126,10 @@ def _rotary_embedding(
     yield from _dtype(MODEL, query, table)
     yield from _dtype((query.dtype,), key)
     yield from _dense(query, key, table)
-    if key is not None and positions.numel and (not key.numel or query.numel % key.numel):
+    if key is not None and not positions.numel:
+        message = f"{positions.name} is empty; needs a token when {key.name} is given"
+        yield Reason("empty-batch", message, "skip the call for an empty batch")
+    elif key is not None and (not key.numel or query.numel % key.numel):
         yield _shape(key, f"a number of heads that divides {query.name}'s")
     for spec in filter(None, (query, key)):
         # The kernel steps from token to token, across sequences too, by the stride of axis 1.

@@ -19,6 +19,8 @@ _HELPER = Arg(HELPER)
 _NONE = default("None")
 _ONE = default("1.0")
 _HALVES = default("GPT_NEOX")
+# `.contiguous()` would keep the stride of an axis of size 1, which upstream asserts on.
+_PACKED = ".clone(memory_format=torch.contiguous_format)"
 _CAUSAL = {"causal": True, "window_size": (-1, -1), "softcap": 0.0}
 _KVCACHE = {**_CAUSAL, "rotary_interleaved": True, "num_splits": 0, "return_softmax_lse": False}
 # Where upstream also builds its ATen backend, that one is the default, and it takes no block table.
@@ -120,7 +122,7 @@ def _turns_in_place(call: Call) -> bool:
 def _has_canonical_positions(call: Call) -> bool:
     x, positions, *_ = call.tensors
     is_shared = x.ndim == 4 and x.shape[0] == 1  # which a batch of one does not show
-    fits = positions.dtype == "int64" and positions.shape == x.shape[:-2] and positions.is_contiguous
+    fits = positions.dtype == "int64" and positions.shape == x.shape[:-2] and positions.is_strictly_contiguous
     return fits and not is_shared
 
 
@@ -132,7 +134,7 @@ def _rotate(x: Arg, pos_ids: Arg, sin: Arg, cos: Arg, halves: object, out: Arg, 
     """Into a copy unless `out` is `x`, so that a call that fails leaves `out` as it was."""
     in_place = _is_same(x, out) and all(map(_turns_in_place, seen))
     query = out if in_place else Arg("rotated")
-    positions = f"{pos_ids}.long().squeeze(0).expand({query}.shape[:-2]).contiguous()"
+    positions = f"{pos_ids}.long().squeeze(0).expand({query}.shape[:-2]){_PACKED}"
     # On a CPU, autocast refuses to join tables of the other half precision.
     is_half = any(table.itemsize == 2 and table.device == "cpu" for call in seen for table in call.tensors[2:4])
     tables = f"{cos}.float(), {sin}.float()" if is_half else f"{cos}, {sin}"
@@ -144,7 +146,7 @@ def _rotate(x: Arg, pos_ids: Arg, sin: Arg, cos: Arg, halves: object, out: Arg, 
     call = Canonical(arguments, 2, reads_early=True, uses_torch=True, note=note)
     if in_place:
         return call
-    made = {query.name: f"{x}.detach().clone(memory_format=torch.contiguous_format)"}
+    made = {query.name: f"{x}.detach(){_PACKED}"}
     if out.value is None:
         return replace(call, made=made)
     note += "; the input is rotated in a copy, which a call that works in place does not need"
