@@ -168,9 +168,9 @@ def test_tiles_find_their_sequence_in_a_batch_wider_than_one_search_step(run):
 
 
 def test_heads_taken_a_few_at_a_time_all_get_answered(run, monkeypatch):
-    monkeypatch.setattr("infinishim.kernels.attention.prefill.launches._CACHED_BYTES", 2 * 70 * 256)
+    monkeypatch.setattr("infinishim.kernels.attention.prefill.division._CACHED_BYTES", 2 * 70 * 256)
     batch = batch_of([70], [70], heads=6, kv_heads=3)
-    run(paged_fields(batch))
+    run(paged_fields(batch, batch_invariant=True))  # which is always planned
     assert_matches(batch.out, batch.expected())
 
 

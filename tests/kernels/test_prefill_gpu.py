@@ -44,6 +44,8 @@ MODELS = {
     "mqa-size-96-72": ({"heads": 160, "kv_heads": 1, "head_dim": 96, "value_dim": 72}, {}),
     "sliding": ({"dtype": torch.float16, "index_dtype": torch.uint32}, {"window_left": 300}),
     "alibi-page-8": ({"heads": 16, "alibi": True, "page_size": 8}, {}),
+    "size-64-page-256": ({"heads": 8, "kv_heads": 2, "head_dim": 64, "page_size": 256}, {}),
+    "size-256-page-64": ({"heads": 8, "kv_heads": 2, "head_dim": 256, "page_size": 64}, {}),
     "soft-cap": ({"head_dim": 64, "dtype": torch.float16}, {"softcap": 2.0}),
     "size-256": ({"heads": 16, "kv_heads": 2, "head_dim": 256}, {}),
     "size-192-page-256": ({"heads": 6, "kv_heads": 2, "head_dim": 192, "page_size": 256}, {"window_left": 300}),
@@ -55,9 +57,18 @@ MODELS = {
 def test_random_batches_match(prepare, model):
     options, changes = MODELS[model]
     choose = random.Random(model).choice
-    for size in (1, 3, 12):
-        q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [300]
-        kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, 700, 5000])) for length in q_lens]
+    # Split evenly, planned for few sequences and for many, and too brief for a plan.
+    for size, last, prefix in (
+        (0, 5, 3000),
+        (1, 3, 2000),
+        (3, 300, 5000),
+        (12, 300, 5000),
+        (20, 9, 1500),
+        (12, 300, 9),
+    ):
+        q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [last]
+        kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, prefix])) for length in q_lens[:-1]]
+        kv_lens.append(last + prefix)
         batch = batch_of(q_lens, kv_lens, **options)
         lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
         fields = paged_fields(batch, lse=lse, **changes)
@@ -178,7 +189,7 @@ def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, 
     prepare(paged_fields(batch_of([5], [5])))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
-    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048]):
+    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20):
         prepare(paged_fields(batch_of(q_lens, q_lens)))()
     assert not compiled
 

@@ -1,5 +1,7 @@
 """A prefill whose tiles cannot fill the device splits its keys, within a bounded scratch."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -12,35 +14,66 @@ from infinishim.kernels.attention.prefill import launches, portable
 from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS
 from support import DEVICE
 from support.paged import Batch
-from support.prefill import attention, packed_fields, paged_fields
+from support.prefill import attention, dense_fields, packed_fields, paged_fields
 from support.reference import assert_matches
 
 
 def batch_of(q_lens, kv_lens, **options):
-    return Batch(q_lens, kv_lens, **{"heads": 2, "kv_heads": 1, "head_dim": 16, "device": DEVICE, **options})
+    return Batch(
+        q_lens,
+        kv_lens,
+        **{"heads": 2, "kv_heads": 1, "head_dim": 64, "dtype": torch.float16, "device": DEVICE, **options},
+    )
 
 
-def run(fields):
-    """Makes the call on a scratch full of NaN. Returns how many units it planned, and how many tokens it merged."""
+def run(fields, multiprocessors=3):
+    """Makes the call on a scratch full of NaN. Returns its kernels' names, and the schedule's header."""
     op, args = attention(**fields)
-    platform = platform_of(op.q.device)
-    steps = prefill.prepare(op, platform._replace(multiprocessors=platform.multiprocessors or 3))
+    steps = prefill.prepare(op, platform_of(op.q.device)._replace(multiprocessors=multiprocessors))
     (spec,) = steps.scratch
     memory = torch.full((spec.numel + 4096,), torch.nan, device=DEVICE)
     for launch in steps.steps:
         launch([*args, memory[: spec.numel]])
     assert memory[spec.numel :].isnan().all()
-    header = memory.view(torch.int32)
-    return int(header[UNITS.value]), int(header[MERGED.value])
+    return [launch.kernel.fn.__name__ for launch in steps.steps], memory.view(torch.int32)
+
+
+def assert_evenly_split(fields):
+    names, _ = run(fields, multiprocessors=16)
+    assert "plan_units" not in names and names[-1] == "merge_split_rows"
 
 
 @pytest.mark.parametrize("form", [paged_fields, packed_fields])
-@pytest.mark.parametrize("left", [-1, 1100])
-def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_not(form, left):
-    batch = batch_of([2, 7, 0, 1], [30, 1500, 9, 0])
+@pytest.mark.parametrize("left", [-1, 200])
+def test_few_tiles_are_split_without_a_plan(form, left):
+    batch = batch_of([2, 7, 0, 1], [30, 1300, 9, 0])
     lse = torch.full((2, 10), torch.nan, device=DEVICE)
-    units, merged = run(form(batch, lse=lse, window_left=left))
-    assert units > 3 and merged == 7
+    assert_evenly_split(form(batch, lse=lse, window_left=left))
+    expected, expected_lse = batch.expected_with_lse(window=(left, -1))
+    assert_matches(batch.out, expected)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
+
+
+def test_batched_queries_are_split_without_a_plan():
+    batch = batch_of([3, 3], [1300, 40])
+    assert_evenly_split(dense_fields(batch, rows=[1, 0], pads=[5, 0]))
+    assert_matches(batch.out, batch.expected())
+
+
+def test_merging_an_even_split_leaves_the_rows_outside_the_offsets():
+    batch = batch_of([2, 6, 3], [9, 1300, 9])
+    assert_evenly_split(paged_fields(batch, cu_q=batch.cu_q[1:3], kv_lens=batch.lens[1:2], table=batch.table[1:2]))
+    assert_matches(batch.out[2:8], batch.expected()[2:8])
+    assert batch.out[:2].isnan().all() and batch.out[8:].isnan().all()
+
+
+@pytest.mark.parametrize("form", [paged_fields, packed_fields])
+@pytest.mark.parametrize("left", [-1, 2000])
+def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_not(form, left):
+    batch = batch_of([2, 7, 0, 1], [30, 2600, 9, 0])
+    lse = torch.full((2, 10), torch.nan, device=DEVICE)
+    _, header = run(form(batch, lse=lse, window_left=left))
+    assert header[UNITS.value] > 3 and header[MERGED.value] == 7
     expected, expected_lse = batch.expected_with_lse(window=(left, -1))
     assert_matches(batch.out, expected)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
@@ -48,12 +81,12 @@ def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_no
 
 def test_batch_wider_than_the_planners_small_case_is_answered():
     batch = batch_of([1] * 17 + [3], [5] * 17 + [2000], page_size=256)
-    assert run(paged_fields(batch))[1] == 3
+    assert run(paged_fields(batch))[1][MERGED.value] == 3
     assert_matches(batch.out, batch.expected())
 
 
 def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
-    batch = batch_of([4, 0, 0, 0, 0], [1100] * 5, page_size=256)
+    batch = batch_of([4, 0, 0, 0, 0], [2600] * 5, page_size=256)
     run(paged_fields(batch, cu_q=batch.cu_q.new_tensor([0, 4, 0, 4, 0, 4])))
     assert batch.out.isfinite().all()
 
@@ -61,7 +94,8 @@ def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
 @pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
 def test_scratch_stays_under_64_mib_whatever_the_lengths(monkeypatch, tokens):
     for module in (launches, portable):
-        monkeypatch.setattr(module, "Launch", lambda *args, **options: None)
+        monkeypatch.setattr(module, "Launch", lambda *args, **options: SimpleNamespace(compiled=None))
+    monkeypatch.setattr(launches, "_seen", set())
     fields = paged_fields(batch_of([1], [1], heads=32, kv_heads=8, head_dim=128))
     for name in ("q", "out"):
         fields[name] = fields[name].expand(tokens, -1, -1)

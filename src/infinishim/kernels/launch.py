@@ -92,7 +92,7 @@ class Launch:
             contextvars.copy_context().run(self._with_allocator, values)
 
     def _with_allocator(self, values: list[Any]) -> None:
-        if self.compiled is not None and getattr(self.compiled.metadata, "global_scratch_size", 0):
+        if self.compiled is not None and getattr(self.compiled.metadata, "global_scratch_size", None):
             triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device="cuda"))
         self.kernel[self.grid](*values, **self.options)
 
@@ -102,7 +102,7 @@ class Launch:
     def _compile(self) -> tuple[Any, Layout | None]:
         variants = _VARIANTS.setdefault(self.kernel.fn, {})
         key = (self.device_index, *self.options.items(), *_variant_key(self.kernel, self._values))
-        variant = variants.get(key)
+        variant: Any = variants.get(key)
         if variant is None:
             values = [_stand_in(*each) for each in zip(self.kernel.params, self._values, strict=True)]
             with self._on_device():

@@ -14,5 +14,5 @@ def slower_paths(device: str, platform: Platform) -> list[str]:
     op = AttentionProblem(
         describe("q", 0, q), describe("k", 1, cache), describe("v", 2, cache), describe("out", 3, q), scale=1.0
     )
-    other_gpu = [] if prefill.is_hopper(platform) else ["runs the portable prefill kernel: the other needs a Hopper GPU"]
-    return other_gpu + [note.message for note in select.notes(op, platform)]
+    paths = [] if prefill.is_hopper(platform) else ["runs the portable prefill kernel: the other needs a Hopper GPU"]
+    return paths + [note.message for note in select.notes(op, platform)]

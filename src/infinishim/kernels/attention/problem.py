@@ -87,6 +87,14 @@ class AttentionProblem:
         return self.q.shape[0] * (self.q.shape[1] if self.cu_q is None else 1)
 
     @property
+    def most_queries(self) -> int:
+        """Of one sequence, unless some are empty or the hint is wrong. Only speed may depend on it."""
+        if self.cu_q is None:
+            return self.q.shape[1]
+        longest = max(1, self.query_tokens - self.batch + 1)
+        return max(1, min(longest, self.max_q or longest))
+
+    @property
     def heads(self) -> int:
         return self.q.shape[-2]
 

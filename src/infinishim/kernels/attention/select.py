@@ -35,30 +35,22 @@ def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
     if not _is_decode(op, platform):
         yield from prefill.notes(op, platform)
     if platform.vendor == "nvidia" and needs_tritons_launcher(op.q.device):
-        message = f"launches through Triton, at more host time: the driver cannot take Triton {triton.__version__}'s kernels"
-        yield Reason("slower-kernel", message)
+        why = f"the driver cannot take Triton {triton.__version__}'s kernels"
+        yield Reason("slower-kernel", f"launches through Triton, at more host time: {why}")
 
 
 def _prepare_reading(op: AttentionProblem, platform: Platform) -> Runner:
     if _is_decode(op, platform):
-        return decode.prepare(op, platform, _likely_queries(op))
+        return decode.prepare(op, platform, op.most_queries)
     return prefill.prepare(op, platform)
 
 
 def _is_decode(op: AttentionProblem, platform: Platform) -> bool:
     """The two kernels round differently, so under `batch_invariant` one of them takes every call."""
-    queries = _likely_queries(op)
+    queries = op.most_queries
     if op.batch_invariant:
         return False
     if queries == 1 or queries * op.group <= _DECODE_ROWS:
         return True
     few = queries <= _FEW_QUERIES or queries * op.group <= decode.MAX_ROWS
     return few and not prefill.suits_hopper(op, platform)
-
-
-def _likely_queries(op: AttentionProblem) -> int:
-    """The most queries of one sequence, unless some are empty or the hint is wrong. Only speed depends on it."""
-    if op.cu_q is None:
-        return op.q.shape[1]
-    longest = max(1, op.query_tokens - op.batch + 1)
-    return max(1, min(longest, op.max_q or longest))

@@ -3,19 +3,21 @@
 import triton
 import triton.language as tl
 
-from infinishim.kernels.attention.common import UNSPECIALIZED
+from infinishim.kernels.attention.common import clamp, read_index
 from infinishim.kernels.attention.pieces import merge_row, row_at
 from infinishim.kernels.attention.prefill.schedule import MERGED, parts_of, pieces_in, place_of, read_sequence
+from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 _FEW_PIECES, _MANY_PIECES = tl.constexpr(4), tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=(*UNSPECIALIZED, "most_units"))
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def merge_split_rows(
     out: tl.tensor, out_seq: tl.tensor, out_token: tl.tensor, out_head: tl.tensor, out_dim: tl.tensor,
-    lse: tl.tensor, lse_seq: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor, scratch: tl.tensor,
-    batch: tl.tensor, most_units: tl.tensor, Q_UNIT: tl.constexpr, HEADS: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
+    lse: tl.tensor, lse_seq: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor, cu_q: tl.tensor,
+    cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor, scratch: tl.tensor, most_units: tl.tensor,
+    even_pieces: tl.tensor, Q_UNIT: tl.constexpr, HEADS: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one block of columns of one row after another."""
@@ -23,18 +25,31 @@ def merge_split_rows(
     await_earlier_kernels(EARLY)
     header, _first_units, first_tokens, sequences, _units = parts_of(scratch, batch)
     rows = pieces_in(scratch, batch, most_units)
-    at, count_of_rows = tl.program_id(0), tl.load(header + MERGED) * HEADS
-    while at < count_of_rows:
-        place = place_of(first_tokens, batch, at // HEADS)
-        token = at // HEADS - tl.load(first_tokens + place)
-        seq, pieces, stored, start, count, _origin, _first, _end = read_sequence(sequences, place)
-        base = row_at(rows, (stored + token).to(tl.int64) * HEADS + at % HEADS, DV)
-        seq, q_at, head = seq.to(tl.int64), (start + token).to(tl.int64), (at % HEADS).to(tl.int64)
-        row, part = out + (seq * out_seq + q_at * out_token + head * out_head) * Q_UNIT, tl.program_id(1)
+    tokens = batch * q_len if cu_q is None else q_len
+    begin, end = batch * 0, tokens
+    if even_pieces == 0:
+        end = tl.load(header + MERGED)
+    elif cu_q is not None:
+        begin = clamp(read_index(cu_q, cu_q_step, begin), 0, q_len).to(tl.int32)
+        end = clamp(read_index(cu_q, cu_q_step, batch), 0, q_len).to(tl.int32)
+    at = begin * HEADS + tl.program_id(0)
+    while at < end * HEADS:
+        token = at // HEADS
+        if even_pieces == 0:
+            place = place_of(first_tokens, batch, token)
+            token -= tl.load(first_tokens + place)
+            seq, pieces, stored, start, count, _origin, _first, _end = read_sequence(sequences, place)
+            stored, token = stored + token, start + token
+        else:
+            seq, pieces, stored, count = token // q_len, even_pieces + 0, token + 0, tokens + 0
+            token -= seq * q_len
+        base = row_at(rows, stored.to(tl.int64) * HEADS + at % HEADS, DV)
+        wide_seq, q_at, head = seq.to(tl.int64), token.to(tl.int64), (at % HEADS).to(tl.int64)
+        row, part = out + (wide_seq * out_seq + q_at * out_token + head * out_head) * Q_UNIT, tl.program_id(1)
         if pieces > _FEW_PIECES:
             log_sum = merge_row(row, out_dim, base, 0, count * HEADS, pieces, part, DV, _MANY_PIECES, BLOCK_DV)
         else:
             log_sum = merge_row(row, out_dim, base, 0, count * HEADS, pieces, part, DV, _FEW_PIECES, BLOCK_DV)
         if lse is not None:
-            tl.store(lse + seq * lse_seq + head * lse_head + q_at * lse_token, log_sum)
+            tl.store(lse + wide_seq * lse_seq + head * lse_head + q_at * lse_token, log_sum)
         at += tl.num_programs(0)

@@ -10,10 +10,9 @@ import triton.language as tl
 
 from infinishim.kernels.attention.common import UNSPECIALIZED, clamp, key_range, query_range
 from infinishim.kernels.attention.prefill.schedule import MERGED, RECORD, TAKEN, UNITS, parts_of, read_sequence
-from infinishim.kernels.attention.prefill.tiles import find_tile, tile_keys
+from infinishim.kernels.attention.prefill.tiles import find_tile, piece_keys, tile_keys
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
-UNITS_AT_ONCE = tl.constexpr(256)
 LEAST_KEYS = tl.constexpr(256)
 """The lowest limit on a piece's keys."""
 INVARIANT_KEYS, INVARIANT_PIECES = tl.constexpr(1024), tl.constexpr(16)
@@ -24,8 +23,7 @@ _UNIT_COST = tl.constexpr(224.0)
 _PIECE_COST = tl.constexpr(256.0)
 """And writing and merging a piece of a full tile."""
 _LIMITS = tl.constexpr(32)
-_FEW, _MANY = tl.constexpr(16), tl.constexpr(256)
-"""Sequences that are handled, and sorted, at once."""
+_SIZES = ("workers", "slots", "spare_units", "piece_tokens", "group", "kv_heads", "rows", "block_keys", "cached_keys")
 
 
 @triton.jit
@@ -166,13 +164,13 @@ def _plan(
 @triton.jit
 def _list_units(
     scratch: tl.tensor, batch: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, group: tl.tensor,
-    kv_heads: tl.tensor, rows: tl.tensor, block_keys: tl.tensor, cached_keys: tl.tensor,
+    kv_heads: tl.tensor, rows: tl.tensor, block_keys: tl.tensor, cached_keys: tl.tensor, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write this program's share of the records that `read_unit` reads."""
     header, first_units, _first_tokens, sequences, units = parts_of(scratch, batch)
-    done, total = tl.program_id(0) * UNITS_AT_ONCE, tl.load(header + UNITS)
+    done, total = tl.program_id(0) * AT_ONCE, tl.load(header + UNITS)
     while done < total:
-        unit = done + tl.arange(0, UNITS_AT_ONCE)
+        unit = done + tl.arange(0, AT_ONCE)
         place, span = unit * 0, batch
         while span > 1:
             place += tl.where(tl.load(first_units + place + span // 2) <= unit, span // 2, 0)
@@ -181,17 +179,15 @@ def _list_units(
         rank = unit - tl.load(first_units + place)
         busy, stream, row = find_tile(rank, count, end // pieces, kv_heads * pieces, group, cached_keys, rows)
         some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, group, rows)
-        # Pieces share the blocks of keys evenly.
-        piece, lowest = stream // kv_heads, some_from // block_keys
-        blocks = (some_to + block_keys - 1) // block_keys - lowest
-        each, spare = blocks // pieces, blocks % pieces
-        some_from = tl.maximum(some_from, (lowest + piece * each + piece * spare // pieces) * block_keys)
-        some_to = clamp((lowest + (piece + 1) * each + (piece + 1) * spare // pieces) * block_keys, some_from, some_to)
+        piece = stream // kv_heads
+        some_from, some_to, all_from, all_to = piece_keys(
+            some_from, some_to, all_from, all_to, piece, pieces, block_keys
+        )
         at, listed = units + unit * (2 * RECORD), unit < total
         tl.store(at, tl.where(busy, some_from, 0), listed)
         tl.store(at + 1, tl.where(busy, some_to, 0), listed)
-        tl.store(at + 2, tl.maximum(all_from, some_from), listed)
-        tl.store(at + 3, clamp(all_to, some_from, some_to), listed)
+        tl.store(at + 2, all_from, listed)
+        tl.store(at + 3, all_to, listed)
         tl.store(at + 4, end - count, listed)
         tl.store(at + 5, seq, listed)
         tl.store(at + 6, start, listed)
@@ -201,10 +197,10 @@ def _list_units(
         tl.store(at + 10, piece, listed)
         tl.store(at + 11, tl.where(pieces > 1, stored + piece * count, -1), listed)
         tl.store(at + 12, origin, listed)
-        done += tl.num_programs(0) * UNITS_AT_ONCE
+        done += tl.num_programs(0) * AT_ONCE
 
 
-@triton.jit(do_not_specialize=(*UNSPECIALIZED, "workers", "slots", "spare_units", "piece_tokens", "group", "kv_heads", "rows", "block_keys", "cached_keys"))
+@triton.jit(do_not_specialize=(*UNSPECIALIZED, *_SIZES))
 def plan_units(
     scratch: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor,
     kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
@@ -212,22 +208,15 @@ def plan_units(
     window_left: tl.tensor, window_right: tl.tensor, workers: tl.tensor, slots: tl.tensor,
     spare_units: tl.tensor, piece_tokens: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
     PACKED: tl.constexpr, rows: tl.tensor, block_keys: tl.tensor, cached_keys: tl.tensor,
-    INVARIANT: tl.constexpr, EARLY: tl.constexpr,
+    INVARIANT: tl.constexpr, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Splitting may add `spare_units` to the `slots` of the unsplit batch, and store `piece_tokens` tokens."""
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
-    if batch <= _FEW:
-        _plan(
-            scratch, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step,
-            kv_len, appended, capacity, window_left, window_right, workers, slots, spare_units, piece_tokens,
-            group, kv_heads, PACKED, rows, INVARIANT, _FEW,
-        )  # fmt: skip
-    else:
-        _plan(
-            scratch, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step,
-            kv_len, appended, capacity, window_left, window_right, workers, slots, spare_units, piece_tokens,
-            group, kv_heads, PACKED, rows, INVARIANT, _MANY,
-        )  # fmt: skip
+    _plan(
+        scratch, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len,
+        appended, capacity, window_left, window_right, workers, slots, spare_units, piece_tokens, group, kv_heads,
+        PACKED, rows, INVARIANT, WIDTH,
+    )  # fmt: skip
     tl.debug_barrier()
-    _list_units(scratch, batch, window_left, window_right, group, kv_heads, rows, block_keys, cached_keys)
+    _list_units(scratch, batch, window_left, window_right, group, kv_heads, rows, block_keys, cached_keys, AT_ONCE)

@@ -21,9 +21,10 @@ from infinishim.kernels.attention.common import (
     visible,
 )
 from infinishim.kernels.attention.pieces import row_at
-from infinishim.kernels.attention.prefill.launches import Shape, planned
+from infinishim.kernels.attention.prefill.division import Shape
+from infinishim.kernels.attention.prefill.launches import planned
 from infinishim.kernels.attention.prefill.schedule import parts_of, pieces_in, read_unit
-from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, unit_in_slot
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, even_unit
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.coding import decoded
 from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
@@ -111,7 +112,9 @@ def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
             BLOCK_REST=min(padded(op.head_dim - block_d, _LEAST), block_d), BLOCK_DV=block_dv,
         )  # fmt: skip
 
-    return planned(op, platform, Shape(tiling.rows, tiling.keys, (platform.multiprocessors or 2) * tiling.residents), attend)
+    return planned(
+        op, platform, Shape(tiling.rows, tiling.keys, (platform.multiprocessors or 2) * tiling.residents), attend
+    )
 
 
 @triton.jit
@@ -160,7 +163,7 @@ def _prefill(
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, softcap: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor,
     alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, most_units: tl.tensor,
-    has_plan: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
+    even_pieces: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
     k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     K_SLOT: tl.constexpr, V_SLOT: tl.constexpr, PLAIN: tl.constexpr, EARLY: tl.constexpr,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
@@ -172,16 +175,16 @@ def _prefill(
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
     header, _first_units, _first_tokens, _sequences, units = parts_of(scratch, batch)
-    if has_plan != 0:
+    if even_pieces == 0:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
             read_unit(header, units, tl.program_id(0))
         )
     else:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
-            unit_in_slot(
-                most_units - 1 - tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
-                kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, window_right,
-                GROUP, KV_HEADS, PACKED, BLOCK_M,
+            even_unit(
+                most_units - 1 - tl.program_id(0), even_pieces, tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch,
+                q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity,
+                window_left, window_right, GROUP, KV_HEADS, PACKED, BLOCK_M, BLOCK_N,
             )
         )  # fmt: skip
     if not busy:

@@ -2,7 +2,7 @@
 
 A unit of work is one tile of one KV head, over one piece of its keys. The schedule is int32: a header; for each
 sequence, in the order of running, its first unit, its first token among those to merge, and a record; and a record
-for each unit. The pieces' rows follow it, by sequence, piece, token and head.
+for each unit. The pieces' rows follow it: by sequence, piece, token and head or, in an even split, by piece first.
 """
 
 import triton

@@ -13,7 +13,7 @@ import triton.language as tl
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.common import clamp, key_range, query_range, read_index
 
-UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "has_plan")
+UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "even_pieces")
 
 SEARCH_WIDTH = tl.constexpr(32)
 """Entries probed at once in a search."""
@@ -99,20 +99,41 @@ def tile_keys(
 
 
 @triton.jit
-def unit_in_slot(
-    work: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor,
-    kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
-    leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor, window_left: tl.tensor,
-    window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, PACKED: tl.constexpr, BLOCK_M: tl.constexpr,
+def piece_keys(
+    some_from: tl.tensor, some_to: tl.tensor, all_from: tl.tensor, all_to: tl.tensor, piece: tl.tensor,
+    pieces: tl.tensor, block_keys: tl.tensor,
 ) -> tuple:  # fmt: skip
-    """What `read_unit` gives, for a call that has no schedule. A sequence's later tiles have higher units."""
-    seq, start, count, rank = _find_sequence(work, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
+    """The ranges of `tile_keys` within one piece. Pieces share the blocks of keys evenly."""
+    lowest = some_from // block_keys
+    blocks = (some_to + block_keys - 1) // block_keys - lowest
+    each, spare = blocks // pieces, blocks % pieces
+    some_from = tl.maximum(some_from, (lowest + piece * each + piece * spare // pieces) * block_keys)
+    some_to = clamp((lowest + (piece + 1) * each + (piece + 1) * spare // pieces) * block_keys, some_from, some_to)
+    return some_from, some_to, tl.maximum(all_from, some_from), clamp(all_to, some_from, some_to)
+
+
+@triton.jit
+def even_unit(
+    unit: tl.tensor, pieces: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
+    q_len: tl.tensor, kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor,
+    leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
+    window_left: tl.tensor, window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
+    PACKED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """What `read_unit` gives, for a call whose tiles all have so many `pieces`. Later tiles have higher units."""
+    piece, stored = unit * 0, unit * 0 - 1
+    if pieces > 1:
+        unit, piece = unit // pieces, unit % pieces
+    seq, start, count, rank = _find_sequence(unit, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
     origin, first, end = key_range(
         seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
     )
     row = rank // KV_HEADS * BLOCK_M
     some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
+    if pieces > 1:
+        some_from, some_to, all_from, all_to = piece_keys(some_from, some_to, all_from, all_to, piece, pieces, BLOCK_N)
+        stored = (piece * batch + seq) * q_len if cu_q is None else piece * q_len + start
     return (
         (rank >= 0) & (row < count * GROUP), some_from, some_to, all_from, all_to, end - count, seq, start, count,
-        rank % KV_HEADS, row, work * 0, work * 0 - 1, origin,
+        rank % KV_HEADS, row, piece, stored, origin,
     )  # fmt: skip

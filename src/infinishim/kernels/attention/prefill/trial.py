@@ -18,8 +18,8 @@ from infinishim.kernels.launch import TRITON_VERSION, padded
 TESTED = ((3, 6),)
 """Releases on which the kernel's tests have passed on a GPU."""
 
-_QUERIES, _KEYS = (1100, 1, 37), (1100, 9000, 4001)
-"""More tiles than multiprocessors, some whole and some split."""
+_BATCHES = (((1100, 1, 37), (1100, 9000, 4001)), ((900, 700, 5), (900, 700, 333)))
+"""Queries and keys: more tiles than multiprocessors, planned and partly split, then brief and unplanned."""
 
 _faults: dict[tuple[object, ...], str] = {}
 
@@ -37,7 +37,7 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
         if torch.cuda.is_current_stream_capturing():
             return f"the Hopper kernel must be tried on Triton {triton.__version__} first; warm up before capturing"
         try:
-            error = _difference(op, platform)
+            error = max(_difference(op, platform, *batch) for batch in _BATCHES)
             problem = "" if error <= TOLERANCES[op.q.dtype] else f"is off by {error:.2g}"
         except Exception as failure:
             problem = f"raises {type(failure).__name__}"
@@ -45,24 +45,24 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
     return _faults[kind]
 
 
-def _difference(like: AttentionProblem, platform: Platform) -> float:
+def _difference(like: AttentionProblem, platform: Platform, queries: tuple[int, ...], keys: tuple[int, ...]) -> float:
     from infinishim.kernels.attention.prefill import hopper
 
     device, dtype, page_size = like.q.device, getattr(torch, like.q.dtype), like.page_size or 256
-    generator, width = torch.Generator(device).manual_seed(0), -(-max(_KEYS) // page_size)
+    generator, width = torch.Generator(device).manual_seed(0), -(-max(keys) // page_size)
 
     def randn(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
-    pages = len(_KEYS) * width
+    pages = len(keys) * width
     tensors = {
-        "q": randn(sum(_QUERIES), 16, like.head_dim),
+        "q": randn(sum(queries), 16, like.head_dim),
         "k": randn(pages, page_size, 2, like.head_dim),
         "v": randn(pages, page_size, 2, like.value_dim),
-        "out": randn(sum(_QUERIES), 16, like.value_dim),
+        "out": randn(sum(queries), 16, like.value_dim),
         "table": torch.randperm(pages, generator=generator, device=device).view(-1, width),
-        "kv_lens": torch.tensor(_KEYS, device=device),
-        "cu_q": torch.tensor([0, *itertools.accumulate(_QUERIES)], device=device),
+        "kv_lens": torch.tensor(keys, device=device),
+        "cu_q": torch.tensor([0, *itertools.accumulate(queries)], device=device),
     }
     specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
     op = AttentionProblem(**specs, scale=like.head_dim**-0.5, window_right=0)  # type: ignore[arg-type]
@@ -71,4 +71,4 @@ def _difference(like: AttentionProblem, platform: Platform) -> float:
         kernel.prepare(op, platform)(tuple(tensors.values()))
         results.append(tensors["out"].clone())
         tensors["out"].fill_(torch.nan)
-    return relative_error(*results)
+    return relative_error(results[0], results[1])

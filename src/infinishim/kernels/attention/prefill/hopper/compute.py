@@ -1,7 +1,7 @@
 """A computing warp group, or team.
 
 Each step starts two products, the queries by one block's keys and the block before's weights by its values,
-and takes the softmax of the first while the second runs. The other teams fill the gaps that remain.
+and takes the softmax of the first while the second runs. The other team fills the gaps that remain.
 """
 
 from triton.experimental import gluon
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from infinishim.kernels.attention.common import LOWEST
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, Shared, advance, query_set, read_plan, team_rows
+from infinishim.kernels.attention.prefill.hopper.shared import ROWS, Shared, advance, read_plan, team_rows
 from infinishim.kernels.attention.prefill.hopper.softmax import SUMS, rescale, sight_of, weigh
 from infinishim.kernels.attention.prefill.hopper.store import store
 
@@ -32,10 +32,9 @@ def _turn_code(verb: str, team: int) -> str:
 
 
 @gluon.jit
-def _turn(VERB: gl.constexpr, TEAM: gl.constexpr, TURNS: gl.constexpr) -> None:
+def _turn(VERB: gl.constexpr, TEAM: gl.constexpr) -> None:
     """Wait for a team's turn at the tensor cores ("sync"), or give it that turn ("arrive")."""
-    if TURNS:
-        gl.inline_asm_elementwise(_turn_code(VERB, TEAM), "=r", [], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(_turn_code(VERB, TEAM), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -55,23 +54,24 @@ def _as_operand(shared: Shared, weights: gl.tensor) -> gl.tensor:
 def compute(
     TEAM: gl.constexpr, shared: Shared, out: gl.tuple, lse: gl.tuple, windows: gl.tuple, biases: gl.tuple,
     sinks: gl.tuple, scale: gl.tensor, softcap: gl.tensor, piece_rows: gl.tensor, GROUP: gl.constexpr,
-    HEADS: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr, HELD: gl.constexpr, TURNS: gl.constexpr,
-    STAGED: gl.constexpr,
+    HEADS: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr, HELD: gl.constexpr, STAGED: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Answer one team's rows of each tile that the loader announces. Queries that are `HELD` stay in registers."""
+    """Answer one team's rows of each tile that the loader announces.
+
+    Queries that are `HELD` stay in registers. Their buffer is then free for `STAGED` results to pass through.
+    """
     KEYS: gl.constexpr = shared.ring.shape[1]
     WIDTH: gl.constexpr = shared.ring.shape[2]
-    TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
-    NEXT: gl.constexpr = (TEAM + 1) % TEAMS
     SLOPED: gl.constexpr = biases[0] is not None
-    AWAITED: gl.constexpr = not HELD and shared.tile_full.shape[0] == 1
+    buffer = shared.q.index(TEAM)
     column: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
     acc = gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH))
     pending = gl.zeros([ROWS, KEYS], shared.ring.dtype, _operand_layout(WIDTH))
     no_top = gl.full([ROWS], LOWEST, gl.float32, column)
     no_total = gl.zeros([ROWS, SUMS], gl.float32, _product_layout(SUMS))
     top, total = no_top, no_total
-    _turn("arrive", 0, TURNS and NEXT == 0)
+    if TEAM == 1:
+        _turn("arrive", 0)
 
     # Between steps, `stage` is the next block to use, and it is full.
     stage, phase, tile, blocks = shared.ring.shape[0] - 1, 1, 0, 1
@@ -80,33 +80,32 @@ def compute(
         # behind the last stale keys; neither result is used.
         values = stage
         keys, phase = advance(shared, values, phase)
-        _turn("sync", TEAM, TURNS)
+        _turn("sync", TEAM)
         summing = warpgroup_mma(pending, shared.ring.index(values), acc, use_acc=blocks > 1, is_async=True)
-        buffers, parity = query_set(shared, tile)
-        mbarrier.wait(shared.tile_full.index(buffers), parity)
+        mbarrier.wait(shared.tile_full, tile & 1)
         plan = read_plan(shared, tile)
         blocks, key = plan.blocks, plan.last_block
-        queries = shared.q.index(buffers * TEAMS + TEAM)
-        if HELD:
-            queries = queries.load(_operand_layout(KEYS))
+        queries = buffer.load(_operand_layout(KEYS)) if HELD else buffer
         mbarrier.wait(shared.block_full.index(keys), phase, pred=blocks > 0)
         scoring = _start_scores(shared, keys, queries)
-        _turn("arrive", NEXT, TURNS)
+        _turn("arrive", 1 - TEAM)
         acc = warpgroup_mma_wait(1, [summing])
         if tile > 0:
             mbarrier.arrive(shared.block_free.index(values))
-            store(acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, piece_rows,
-                  shared.q.index(buffers * TEAMS + TEAM) if STAGED else None, TEAM, GROUP, HEADS, DV)
+            store(
+                acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, piece_rows, buffer if STAGED else None,
+                TEAM, GROUP, HEADS, DV,
+            )  # fmt: skip
         sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
         tile += 1
         if HELD:
-            mbarrier.arrive(shared.tile_free.index(buffers))
+            mbarrier.arrive(shared.tile_free)
         scores = warpgroup_mma_wait(0, [scoring])
         mbarrier.arrive(shared.block_free.index(keys))
-        if AWAITED:
-            mbarrier.arrive(shared.tile_free.index(buffers), pred=blocks == 1)
-        # Setting these tells the compiler that their registers are free while the results are written.
-        acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
+        if not HELD:
+            mbarrier.arrive(shared.tile_free, pred=blocks == 1)
+        if not STAGED:  # This tells the compiler that their registers are free while the results are written.
+            acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
         if blocks > 0:
             weights, top, total, _ = weigh(scores, key, plan, sight, no_top, no_total, scale, softcap, SLOPED, FLOORED)
             pending = _as_operand(shared, weights)
@@ -117,16 +116,16 @@ def compute(
             keys = stage
             values, phase = advance(shared, keys, phase)
             key -= KEYS
-            _turn("sync", TEAM, TURNS)
+            _turn("sync", TEAM)
             scoring = _start_scores(shared, keys, queries)
             mbarrier.wait(shared.block_full.index(values), phase)
             summing = warpgroup_mma(pending, shared.ring.index(values), acc, use_acc=block > 1, is_async=True)
-            _turn("arrive", NEXT, TURNS)
+            _turn("arrive", 1 - TEAM)
             stage, phase = advance(shared, values, phase)
             scores = warpgroup_mma_wait(1, [scoring])
             mbarrier.arrive(shared.block_free.index(keys))
-            if AWAITED:
-                mbarrier.arrive(shared.tile_free.index(buffers), pred=block + 1 == blocks)
+            if not HELD:
+                mbarrier.arrive(shared.tile_free, pred=block + 1 == blocks)
             weights, top, total, decay = weigh(scores, key, plan, sight, top, total, scale, softcap, SLOPED, FLOORED)
             # This wait compiles to a loop, which stops the assembler from hoisting the next one above the softmax.
             mbarrier.wait(shared.block_full.index(stage), phase)
@@ -134,6 +133,5 @@ def compute(
             mbarrier.arrive(shared.block_free.index(values))
             pending = _as_operand(shared, weights)
             acc = rescale(acc, decay)
-        if not (HELD or AWAITED):
-            mbarrier.arrive(shared.tile_free.index(buffers))
-    _turn("sync", 0, TURNS and TEAM == 0)
+    if TEAM == 0:
+        _turn("sync", 0)

@@ -8,28 +8,26 @@ from infinishim.kernels.attention.common import cache_row, clamp
 from infinishim.kernels.attention.prefill.hopper.blocks import RUN, copy, describe, load_block, run_layout
 from infinishim.kernels.attention.prefill.hopper.shared import (
     ROWS,
+    TEAMS,
     UNIT,
     Plan,
     Shared,
     copy_layout,
     places,
-    query_set,
     team_rows,
     write_plan,
 )
 from infinishim.kernels.attention.prefill.schedule import TAKEN, parts_of, read_unit
-from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, unit_in_slot
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, even_unit
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 
 @gluon.jit
-def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> gl.tensor:
-    """Publish a plan once a set of query buffers is free, and return that set."""
-    buffers, parity = query_set(shared, tile)
-    mbarrier.wait(shared.tile_free.index(buffers), parity ^ 1)
+def _announce(shared: Shared, tile: gl.tensor, fields: gl.tuple) -> None:
+    """Publish a plan once the queries' buffers are free."""
+    mbarrier.wait(shared.tile_free, ~tile & 1)
     write_plan(shared, tile, fields)
-    mbarrier.arrive(shared.tile_full.index(buffers))
-    return buffers
+    mbarrier.arrive(shared.tile_full)
 
 
 @gluon.jit
@@ -57,19 +55,18 @@ def _slots(plan: Plan, keys: gl.tensor, paging: gl.tuple, PAGE: gl.constexpr) ->
 @gluon.jit
 def load(
     shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, offsets: gl.tuple, lengths: gl.tuple, paging: gl.tuple,
-    windows: gl.tuple, most_units: gl.tensor, has_plan: gl.tensor, scratch: gl.tensor, GROUP: gl.constexpr,
+    windows: gl.tuple, most_units: gl.tensor, even_pieces: gl.tensor, scratch: gl.tensor, GROUP: gl.constexpr,
     KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr, DV: gl.constexpr,
     BULK: gl.constexpr, EARLY: gl.constexpr,
 ) -> None:  # fmt: skip
     """Feed the teams one tile after another, until the work runs out."""
     KEYS: gl.constexpr = shared.ring.shape[1]
     WIDTH: gl.constexpr = shared.ring.shape[2]
-    TEAMS: gl.constexpr = shared.q.shape[0] // shared.tile_full.shape[0]
     GRAIN: gl.constexpr = KEYS if BULK else RUN
     lanes = gl.arange(0, SEARCH_WIDTH, gl.BlockedLayout([1], [32], [4], [0]))
     runs = gl.to_tensor(0) if BULK else gl.arange(0, KEYS // RUN, run_layout(KEYS, WIDTH)) * RUN
     # Describing writes to memory. That may overlap the planner, which has itself waited for all earlier kernels.
-    if has_plan == 0:
+    if even_pieces != 0:
         await_earlier_kernels(EARLY)
     k_matrix = describe(shared, k) if BULK else None
     v_matrix = describe(shared, v) if BULK else None
@@ -80,23 +77,24 @@ def load(
     stage, phase, tile = 0, 0, 0
     taken = gl.program_id(0)
     while taken < most_units:
-        if has_plan != 0:
+        if even_pieces == 0:
             unit = read_unit(header, units, taken)
         else:
-            unit = unit_in_slot(
-                most_units - 1 - taken, lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED, TEAMS * ROWS
-            )
+            unit = even_unit(
+                most_units - 1 - taken, even_pieces, lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED,
+                TEAMS * ROWS, KEYS,
+            )  # fmt: skip
         if unit[0]:
             # A tile that sees no key still gets one block, of zeros, so that all tiles take the same steps.
             blocks = gl.maximum((unit[2] - (unit[1] & -GRAIN) + KEYS - 1) // KEYS, 1)
             key = (unit[1] & -GRAIN) + (blocks - 1) * KEYS
             plan = Plan(blocks, key, *unit[1:])
             entries = _entries(plan, key + runs, paging, PAGE)
-            buffers = _announce(shared, tile, plan)
+            _announce(shared, tile, plan)
             for team in range(TEAMS):
                 at, real = places(plan, team_rows(plan, team, gl.SliceLayout(1, copy_layout(1, WIDTH))), q[1:], GROUP)
-                copy(shared.q.index(buffers * TEAMS + team), q[0] + at.to(gl.int64) * UNIT, real, D)
-            async_copy.mbarrier_arrive(shared.tile_full.index(buffers), increment_count=False)
+                copy(shared.q.index(team), q[0] + at.to(gl.int64) * UNIT, real, D)
+            async_copy.mbarrier_arrive(shared.tile_full, increment_count=False)
             tile += 1
 
             # Values lag a block behind keys. A load returns only behind the copies before it, so pages are read
@@ -114,11 +112,12 @@ def load(
                 v_page, key = k_page, key - KEYS
 
         # A schedule ends at its first idle unit, while slots may be idle anywhere.
-        if (most_units > gl.num_programs(0)) & (unit[0] | (has_plan == 0)):
+        if (most_units > gl.num_programs(0)) & (unit[0] | (even_pieces != 0)):
             taken = gl.num_programs(0) + gl.atomic_add(header + TAKEN, 1, sem="relaxed")
         else:
             taken = most_units
 
-    async_copy.mbarrier_arrive(shared.tile_full.index(_announce(shared, tile, ())), increment_count=False)
+    _announce(shared, tile, ())
+    async_copy.mbarrier_arrive(shared.tile_full, increment_count=False)
     async_copy.commit_group()
     async_copy.wait_group(0)

@@ -6,8 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+TEAMS = gl.constexpr(2)
+"""Computing warp groups."""
 ROWS = gl.constexpr(64)
-"""Rows of a tile that each team, a computing warp group, owns."""
+"""Rows of a tile that each team owns."""
 THREADS = gl.constexpr(128)
 """Threads in a warp group."""
 UNIT = gl.constexpr(8)
@@ -48,7 +50,7 @@ class Shared(NamedTuple):
 
     plans: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
-    """One or two sets, used in turn, of a buffer per team."""
+    """A buffer for each team."""
     tile_full: gl.shared_memory_descriptor
     tile_free: gl.shared_memory_descriptor
     ring: gl.shared_memory_descriptor
@@ -66,17 +68,14 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
-def allocate(
-    DTYPE: gl.constexpr, TEAMS: gl.constexpr, SETS: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> Shared:  # fmt: skip
+def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
     """A buffer is full once each loading thread's copies have landed; a tile also waits for its plan."""
     layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
     return Shared(
         gl.allocate_shared_memory(gl.int32, [_PLANS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(DTYPE, [SETS * TEAMS, ROWS, WIDTH], layout),
-        _barriers(SETS, THREADS + 1),
-        _barriers(SETS, TEAMS),
+        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], layout),
+        _barriers(1, THREADS + 1).index(0),
+        _barriers(1, TEAMS).index(0),
         gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
         _barriers(STAGES, THREADS),
         _barriers(STAGES, TEAMS),
@@ -88,13 +87,6 @@ def advance(shared: Shared, stage: gl.tensor, phase: gl.tensor) -> tuple:
     """The next stage of the ring, and the parity of the pass over it."""
     wraps = stage == shared.ring.shape[0] - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def query_set(shared: Shared, tile: gl.tensor) -> tuple:
-    """The set of buffers for this program's `tile`-th tile, and the parity of its use."""
-    SETS: gl.constexpr = shared.tile_full.shape[0]
-    return tile & (SETS - 1), (tile >> (SETS - 1)) & 1
 
 
 @gluon.jit

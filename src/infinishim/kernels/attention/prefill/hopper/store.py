@@ -1,4 +1,4 @@
-"""Write a team's finished rows, straight from its registers."""
+"""Write a team's finished rows."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -23,7 +23,10 @@ def store(
     piece_rows: gl.tensor, buffer: gl.shared_memory_descriptor,
     TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch."""
+    """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch.
+
+    Passing through a `buffer` lets each thread write 16 bytes at a time, but takes more registers.
+    """
     rows = team_rows(plan, TEAM, gl.SliceLayout(1, acc.type.layout))
     heads, real = plan.kv_head * GROUP + rows % GROUP, rows < plan.queries * GROUP
     sink = None
