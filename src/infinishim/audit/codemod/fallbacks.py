@@ -65,7 +65,7 @@ class Fallbacks:
         return {way for node in self._mentions.get(function, ()) for way in self._ways_to(node)}
 
     @cached_property
-    def _mentions(self) -> dict[str, list[ast.AST]]:
+    def _mentions(self) -> dict[str, list[ast.Name | ast.Attribute]]:
         found = defaultdict(list)
         for node in self._names.reads:
             if isinstance(node, ast.Name | ast.Attribute):
