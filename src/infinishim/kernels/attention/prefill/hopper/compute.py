@@ -104,8 +104,8 @@ def compute(
         mbarrier.arrive(shared.block_free.index(keys))
         if not HELD:
             mbarrier.arrive(shared.tile_free, pred=blocks == 1)
-        if not STAGED:  # This tells the compiler that their registers are free while the results are written.
-            acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
+        # Setting these tells the compiler that their registers are free while the results are written.
+        acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
         if blocks > 0:
             weights, top, total, _ = weigh(scores, key, plan, sight, no_top, no_total, scale, softcap, SLOPED, FLOORED)
             pending = _as_operand(shared, weights)
