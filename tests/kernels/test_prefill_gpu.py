@@ -107,7 +107,7 @@ def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
 
 @pytest.mark.parametrize("fault", ["", "is off by", "raises ZeroDivisionError"])
 def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the_portable_one(monkeypatch, fault):
-    batch, platform = batch_of([9], [9]), platform_of("cuda:0")
+    batch, platform = batch_of([9], [9], head_dim=64), platform_of("cuda:0")
     op, args = attention(**paged_fields(batch))
     if not prefill.suits_hopper(op, platform) or TRITON_VERSION < (3, 6):
         pytest.skip("needs a Hopper GPU and Triton 3.6 or later")

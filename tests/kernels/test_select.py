@@ -9,7 +9,7 @@ from infinishim.core.platform import H100
 from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import decode, prefill, select
 from infinishim.kernels.attention.paths import slower_paths
-from infinishim.kernels.attention.prefill import trial
+from infinishim.kernels.attention.prefill import tiles, trial
 from support import DEVICE
 from support.paged import Batch
 from support.prefill import attention, paged_fields
@@ -53,12 +53,19 @@ def test_metadata_picks_the_kernels_and_hints_never_change_the_answer(chosen, q_
 
 @pytest.mark.parametrize(
     ("page_size", "version", "said"),
-    [(16, (3, 6), []), (12, (3, 6), ["block size is 12"]), (16, (3, 5), ["needs 3.6 or later"])],
+    [
+        (16, (3, 6), []),
+        (12, (3, 6), ["block size is 12"]),
+        (16, (3, 5), ["needs 3.6 or later"]),
+        (16, (3, 9), ["smaller tiles"]),
+    ],
 )
 def test_a_prefill_that_misses_the_hopper_kernel_says_why(monkeypatch, page_size, version, said):
     monkeypatch.setattr(prefill, "is_hopper", lambda platform: True)
     monkeypatch.setattr(trial, "TRITON_VERSION", version)
-    batch = Batch([80], [90], page_size=page_size, dtype=torch.float16, device=DEVICE)
+    monkeypatch.setattr(tiles, "TRITON_VERSION", version)
+    monkeypatch.setattr(trial, "TESTED", ((3, 6), (3, 9)))
+    batch = Batch([80], [90], head_dim=128, page_size=page_size, dtype=torch.float16, device=DEVICE)
     notes = list(attention(**paged_fields(batch))[0].triton_notes(H100))
     assert len(notes) == len(said) and all(text in note.message for text, note in zip(said, notes, strict=True))
 

@@ -15,7 +15,7 @@ from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
 from infinishim.kernels.attention.common import has_steady_slots
 from infinishim.kernels.attention.prefill import portable, trial
-from infinishim.kernels.attention.prefill.tiles import tile_keys
+from infinishim.kernels.attention.prefill.tiles import is_cramped, tile_keys
 from infinishim.kernels.attention.problem import AttentionProblem
 
 __all__ = ["is_hopper", "notes", "prepare", "suits_hopper"]
@@ -35,10 +35,14 @@ def suits_hopper(op: AttentionProblem, platform: Platform) -> bool:
 
 
 def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
-    """Why a Hopper GPU runs the portable kernel for `op`, if it does."""
+    """Why a Hopper GPU runs a slower kernel for `op` than its best, if it does."""
     if is_hopper(platform):
-        for obstacle in list(_obstacles(op)) or filter(None, [trial.fault(op, platform)]):
+        obstacles = list(_obstacles(op)) or list(filter(None, [trial.fault(op, platform)]))
+        for obstacle in obstacles:
             yield Reason("slower-kernel", f"runs the portable prefill kernel: {obstacle}")
+        if is_cramped(op) and not obstacles:
+            why = f"Triton {triton.__version__} spills the registers of the larger ones; 3.6 to 3.8 do not"
+            yield Reason("slower-kernel", f"runs long prefills in smaller tiles: {why}")
 
 
 def is_hopper(platform: Platform) -> bool:

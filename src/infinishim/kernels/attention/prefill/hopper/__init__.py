@@ -17,7 +17,7 @@ from infinishim.kernels.attention.prefill.hopper.load import load
 from infinishim.kernels.attention.prefill.hopper.shared import ROWS, TEAMS, THREADS, allocate
 from infinishim.kernels.attention.prefill.launches import planned
 from infinishim.kernels.attention.prefill.schedule import pieces_in
-from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED
+from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED, is_cramped
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
@@ -72,6 +72,8 @@ def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     pieces = divide(op, Shape(_TILE_ROWS, 0, platform.multiprocessors)).pieces
     is_brief = most_keys(op) <= _BRIEF_KEYS * max(pieces, 1) or op.most_queries * op.group <= _TILE_ROWS
     brief, long = _TILINGS[_width(op)]
+    if is_cramped(op):
+        long = brief._replace(bulk=True)
     tilings = (brief, long) if is_brief and not op.batch_invariant else (long, brief)
     return build(op, platform, *tilings)
 
