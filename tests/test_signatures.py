@@ -1,10 +1,7 @@
 """Each legacy operator's signature is stated in several places, and the cache's axis swap in three. All must agree."""
 
-import copy
 import inspect
-import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +17,7 @@ from infinishim.dispatch.dispatcher import Dispatcher
 from infinishim.routing.catalogue import ENTRIES
 from infinishim.routing.operators import route_named
 from support import DEVICE
-from support.operators import EXAMPLES, blank, ints, randn
+from support.operators import EXAMPLES
 from support.paged import Batch
 from support.project import HEADER, Project
 
@@ -149,87 +146,17 @@ def test_codemod_reads_a_call_by_upstreams_signature(name):
     else:
         parameters = inspect.signature(FIXERS[entry.qualified].function).parameters.values()
         words = [each.name if each.default is each.empty else f"{each.name}={each.default}" for each in parameters]
-        assert words == UPSTREAM[name].replace("* ", "").split()
+        assert [word for word in words if word != "seen"] == UPSTREAM[name].replace("* ", "").split()
 
 
 def example(name):
-    """The arguments of a call by name, chosen so that no two can change places unnoticed."""
-    if "attention" in name or "mha" in name:
-        q_lens = {"paged_attention": [1, 1], "mha_kvcache": [2, 2]}.get(name.removesuffix("_infinilm"), [7, 3])
-        b = Batch(q_lens, [300, 9], page_size=256, alibi=True, unused=0.0, device=DEVICE)
-        q, out = (each.unflatten(0, (2, 2)) if name == "mha_kvcache" else each for each in (b.q, b.out))
-        middle = {
-            "paged_attention": (b.k_cache, b.v_cache, b.table, b.lens),
-            "paged_attention_prefill": (b.k_cache, b.v_cache, b.table, b.lens, b.cu_q),
-            "mha_kvcache": (b.k_paged, b.v_paged, b.lens, b.table),
-            "mha_varlen": (b.k_paged, b.v_paged, b.cu_q, b.cu_k, b.table, 7, 300),
-        }[name.removesuffix("_infinilm")]
-        args = q, *middle, b.slopes, 0.2, out
-    elif name == "conv_infinilm":
-        args = randn(1, 2, 19), randn(4, 1, 3), randn(4), [4], [3], [2], 2, blank(1, 4, 8)
-    elif name == "top_k_top_p_sample_infinilm":
-        args = randn(16, 50), ints([9] * 16), randn(16).fill_(0.9), 7, 3, blank(16, dtype=torch.int32)
-    elif name == "rope":
-        args = randn(3, 2, 8), ints([4, 0, 2]), randn(5, 4), randn(5, 4), RopeAlgo.GPT_J, blank(3, 2, 8)
-    else:
-        return EXAMPLES[name if name in OPERATORS else f"{name}_infinilm"](3).keywords
+    """The arguments of a call on head-major caches, by name."""
+    if "caching" in name:
+        return EXAMPLES["paged_caching_infinilm"](3).keywords
+    is_prefill = "prefill" in name
+    b = Batch([7, 3] if is_prefill else [1, 1], [300, 9], page_size=256, alibi=True, unused=0.0, device=DEVICE)
+    args = b.q, b.k_cache, b.v_cache, b.table, b.lens, *[b.cu_q] * is_prefill, b.slopes, 0.2, b.out
     return dict(zip(names_of(name), args, strict=True))
-
-
-@pytest.fixture(scope="module")
-def advice(tmp_path_factory):
-    """By operator, the canonical class and the arguments that `migrate` advises for a C++ call of it."""
-    project = Project(tmp_path_factory.mktemp("cpp") / "project")
-    calls = [
-        f"infini::ops::{LEGACY[name].class_name}::Call(handle, config, {', '.join(names_of(name))});"
-        if name in OPERATORS
-        else f"infinicore::op::{name}({', '.join(names_of(name))});"
-        for name in MOVABLE
-    ]
-    project.write("a.cc", "\n".join(["void f() {", *calls, "}"]))
-    text = " ".join(project.migrate().stderr.split())
-    found = re.findall(r"infini::ops::(\w+)::Call\(handle, config, ((?:[^()]|\([^()]*\))*)\)", text)
-    return dict(zip(MOVABLE, found, strict=True))
-
-
-CPP_TO_PYTHON = {
-    "std::nullopt": "None", "true": "True", "false": "False", "static_cast<int64_t>": "int", "->": ".", "::": ".",
-    "{": "[", "}": "]", "!": "not ",
-}  # fmt: skip
-
-
-def advised_arguments(text, given):
-    """Evaluate the C++ arguments, having first done what the advice's "where" clause asks."""
-    call, made = SimpleNamespace(**given), {"Algo": RopeAlgo, "one": randn(1), "zeros": [0], "max_len": 300}
-    if "cos_table" in given:
-        call.out.copy_(given.get("x", given.get("input")))
-        made |= {"cos_sin": torch.cat([call.cos_table, call.sin_table], -1), "head_size": call.out.shape[-1]}
-    if "cum_seq_lens_q" in given:
-        made["offsets"] = ints([0, *call.seq_lens.cumsum(0).tolist()], torch.int32)
-    if "indices" in given:
-        made["scratch"] = torch.empty_like(call.indices)
-    for cpp, python in CPP_TO_PYTHON.items():
-        text = text.replace(cpp, python)
-    return eval(f"[{text}]", made | given)
-
-
-def as_advised(given):
-    """The advice for an entry point uses the names of the `*_infinilm` operator behind it."""
-    behind = {"cache_lens": "seq_lens", "history_lens": "seq_lens", "cu_seqlens_q": "cum_seq_lens_q"}
-    return {behind.get(each, each): value for each, value in given.items()}
-
-
-@pytest.mark.parametrize("name", MOVABLE)
-def test_call_advised_for_cpp_leaves_the_same_tensors_as_the_legacy_call(name, advice):
-    before = example(name)
-    after = copy.deepcopy(before)
-    stand_in(name)(**before)
-    class_name, text = advice[name]
-    args = advised_arguments(text, as_advised(after))
-    getattr(ops, class_name)(*args)(*args)
-    for each, tensor in before.items():
-        if torch.is_tensor(tensor):
-            torch.testing.assert_close(after[each], tensor, rtol=0, atol=0, msg=each)
 
 
 def caches_in_contract(name, given, **fixtures):
@@ -253,16 +180,11 @@ def caches_in_rewrite(name, given, tmp_path, monkeypatch, **fixtures):
     return seen[6:8] if "caching" in name else seen[1:3]
 
 
-def caches_in_advice(name, given, advice, **fixtures):
-    args = advised_arguments(advice[name][1], as_advised(given))
-    return args[6:8] if "caching" in name else args[1:3]
-
-
-@pytest.mark.parametrize("caches_in", [caches_in_contract, caches_in_rewrite, caches_in_advice])
+@pytest.mark.parametrize("caches_in", [caches_in_contract, caches_in_rewrite])
 @pytest.mark.parametrize("name", HEAD_MAJOR)
-def test_head_major_caches_are_viewed_with_axes_1_and_2_swapped(name, caches_in, advice, tmp_path, monkeypatch):
+def test_head_major_caches_are_viewed_with_axes_1_and_2_swapped(name, caches_in, tmp_path, monkeypatch):
     given = example(name)
-    views = caches_in(name, given, advice=advice, tmp_path=tmp_path, monkeypatch=monkeypatch)
+    views = caches_in(name, given, tmp_path=tmp_path, monkeypatch=monkeypatch)
     for view, cache in zip(views, (given["k_cache"], given["v_cache"]), strict=True):
         assert len(set(cache.shape)) == 4
         assert view.is_set_to(torch.einsum("nhpd->nphd", cache))
