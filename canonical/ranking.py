@@ -14,9 +14,6 @@ LAST_RESORT = "sdpa"
 # A provider that has never run is absent from a vendor's list if one that has run is on it.
 _BY_VENDOR = {"nvidia": ("native", "fa2", "fa4", "fa3", "fla"), "ascend": ("ascend",), "iluvatar": ("iluvatar",)}
 
-# The kinds of call that `native` does not win. docs/performance.md has the figures.
-_MEASURED = {("nvidia-9.0", "prefill-long"): ("fa4",)}
-
 
 def kind_of(op: Attention) -> str:
     """The class of call that an order is measured for. Lengths are values, so it goes by shapes."""
@@ -38,7 +35,7 @@ def default_order(operation: Operation, platform: Platform, policy: Policy) -> t
     if isinstance(operation, Attention):
         key = architecture(platform), kind_of(operation)
         tuned = [name for name in dict(policy.tuning).get(key, ()) if name in registry.names()]
-        order = (*tuned, *_MEASURED.get(key, ()), *order)
+        order = (*tuned, *order)
     return tuple(dict.fromkeys((*order, *_plugins_for(platform), LAST_RESORT)))
 
 

@@ -52,5 +52,5 @@ PROVIDER = Provider(
     triton_implementations(_device),
     H100,
     load_triton,
-    verified="H100",
+    verified="H100, H200",
 )

@@ -77,18 +77,13 @@ def long_prefill(pages):
     return ops.paged_attention_prefill_infinilm, q, cache, cache, table, lens, offsets, None, 1.0, q
 
 
-def test_wide_table_over_a_small_pool_is_no_long_prefill(monkeypatch):
+def test_order_tuned_for_long_prefills_outranks_the_built_in_one_unless_the_pool_is_small(monkeypatch, tmp_path):
     install_fa4(monkeypatch)
-    assert [explain(*long_prefill(pages)).provider for pages in (128, 127)] == ["fa4", "native"]
-
-
-def test_order_tuned_on_this_machine_outranks_the_built_in_one(monkeypatch, tmp_path):
-    install_fa4(monkeypatch)
-    orders, path = {"nvidia-9.0": {"prefill-long": ["native"]}}, tmp_path / "tuning.json"
+    orders, path = {"nvidia-9.0": {"prefill-long": ["fa4"]}}, tmp_path / "tuning.json"
     path.write_text(json.dumps({"format": "infinishim-tuning", "version": 1, "orders": orders}))
-    assert explain(*long_prefill(128)).provider == "fa4"
+    assert explain(*long_prefill(128)).provider == "native"
     with policy(tuning=path):
-        assert explain(*long_prefill(128)).provider == "native"
+        assert [explain(*long_prefill(pages)).provider for pages in (128, 127)] == ["fa4", "native"]
 
 
 def test_providers_that_refuse_at_run_time_are_tried_once_each_and_count_no_call(ledger, monkeypatch):

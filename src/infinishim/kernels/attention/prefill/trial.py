@@ -16,7 +16,7 @@ from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.launch import TRITON_VERSION, padded
 
 TESTED = ((3, 6),)
-"""Releases on which the kernel's tests have passed on a GPU."""
+"""Releases on which all the kernel's tests have passed on a GPU."""
 
 _BATCHES = (((1100, 1, 37), (1100, 9000, 4001)), ((900, 700, 5), (900, 700, 333)))
 """Queries and keys: more tiles than multiprocessors, planned and partly split, then brief and unplanned."""
