@@ -1,4 +1,4 @@
-"""Each legacy operator's signature is stated in several places, and the cache's axis swap in three. All must agree."""
+"""Each legacy operator's signature and axis swap are stated in several places. tests/cpp holds the C++ ones."""
 
 import inspect
 import sys
