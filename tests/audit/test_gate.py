@@ -1,7 +1,9 @@
 """Whatever may hold a legacy call is a site, or is named in a notice."""
 
+import cProfile
 import json
 import os
+import pstats
 import subprocess
 import time
 import tracemalloc
@@ -422,3 +424,33 @@ def test_large_file_of_data_is_passed_over_quickly(project, monkeypatch, text):
     began = time.process_time()
     assert scan([project.root]).files == {}
     assert time.process_time() - began < 5  # a pattern that is quadratic in a word's length takes minutes
+
+
+def test_aliases_of_one_another_all_lead_to_the_operator(project):
+    body = "self.f = self.g; self.f = None; self.g = self.f; self.g = ops.relu_infinilm"
+    project.write("a.py", f"from infini import ops\nclass A:\n  def m(self):\n    {body}\n    self.f(x, y)\n")
+    assert project.sites("line", "use") == [(5, "call")]
+
+
+@pytest.mark.parametrize(
+    ("head", "piece"),
+    [
+        ("", "if c:\n    f = ops.relu_infinilm\nf(x, y)\n"),
+        ("", "if c:\n    from infini.ops import relu_infinilm as f\nf(x, y)\n"),
+        ("f = None\n", "if c:\n    f = f or ops.relu_infinilm\nf(x, y)\n"),
+        ("", "if c:\n    f = ops.ReluInfinilm(x, y)\nf(x, y)\n"),
+        ("", "def g():\n    global f\n    f = ops.relu_infinilm\n    f(x, y)\n"),
+        ("class A:\n", "    def g(self):\n        self.f = ops.relu_infinilm\n        self.f(x, y)\n"),
+    ],
+    ids=["alias", "import", "default", "instance", "global", "attribute"],
+)
+def test_work_is_linear_in_the_live_bindings_of_a_name(project, head, piece):
+    def steps(bindings):
+        project.write("a.py", f"from infini import ops\n{head}{piece * bindings}")
+        with cProfile.Profile() as profile:
+            [file] = scan([project.root]).files.values()
+        assert len(file.findings.sites) == bindings and "reference" not in {site.use for site in file.findings.sites}
+        return pstats.Stats(profile).total_calls
+
+    steps(1)
+    assert steps(200) < 6 * steps(40)

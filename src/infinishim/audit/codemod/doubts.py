@@ -16,7 +16,8 @@ from infinishim.audit.codemod.handlers import (
 )
 from infinishim.audit.codemod.tree import Place, Tree
 from infinishim.audit.model import shown
-from infinishim.audit.scan.python_names import Binding, Names, Scope, last_word, start
+from infinishim.audit.scan.python_names import Names, last_word, start
+from infinishim.audit.scan.python_scopes import Binding, Scope
 from infinishim.audit.scan.spellings import MODULES, SHIM
 from infinishim.routing.catalogue import Entry
 

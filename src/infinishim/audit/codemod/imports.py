@@ -13,7 +13,8 @@ from infinishim.audit.codemod.fixer import decline
 from infinishim.audit.codemod.handlers import errors_caught
 from infinishim.audit.codemod.outcome import Edit
 from infinishim.audit.codemod.tree import Tree, stem_of
-from infinishim.audit.scan.python_names import Scope, end, start
+from infinishim.audit.scan.python_names import end, start
+from infinishim.audit.scan.python_scopes import Scope
 from infinishim.audit.scan.spellings import FALLBACKS, MODULES, SHIM, SPELLINGS
 from infinishim.routing.catalogue import OPS, Entry
 

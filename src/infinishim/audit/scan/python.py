@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Set
 
 from infinishim.audit.scan.findings import EXCUSE, Comment, Finding, Findings, Mention, Use, excuse
 from infinishim.audit.scan.python_doubts import Doubts
-from infinishim.audit.scan.python_names import Meaning, Names, end, imported, last_word, start
+from infinishim.audit.scan.python_names import Meaning, Names, end, imported, last_word, origins, start
 from infinishim.audit.scan.source import UnreadableError
 from infinishim.audit.scan.spellings import IN_PLACE, LAYERS, MODULES, SPELLINGS, WORDS
 from infinishim.routing.catalogue import Entry
@@ -95,7 +95,7 @@ class PythonScan:
                     yield name
 
     def _find_sites(self, doubts: Doubts) -> None:
-        followed: set[ast.AST | None] = set()
+        used: list[Meaning] = []
         aliases, instance_calls = [], []
         for node in [node for node in self.names.reads if last_word(node) in self._words]:
             meanings = self._operators(node)
@@ -111,10 +111,11 @@ class PythonScan:
             if not call and self.names.is_aliased(node):
                 aliases += [(node, meaning) for meaning in meanings if meaning.origin is node]
                 continue
-            followed.update(meaning.origin for meaning in meanings)
+            used += meanings
             for entry, name in {SPELLINGS[meaning.name]: meaning.name for meaning in meanings}.items():
                 self._add(node, entry, "class" if name.endswith("Infinilm") else "call", call)
         # An alias is as good as an import if this module uses it. Otherwise another module may.
+        followed = origins(used)
         for node, meaning in aliases:
             if node in followed:
                 self._include(start(node)[0])

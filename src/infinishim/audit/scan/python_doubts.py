@@ -75,7 +75,7 @@ class Doubts:
         return not is_called and not any(each.name.endswith("ops") for each in self._names.meanings(lookup.args[0]))
 
     def _untraced_words(self, node: ast.AST) -> Iterator[str]:
-        bindings, word = self._names.bindings_of(node), last_word(node)
+        word = last_word(node)
         for meaning in self._names.meanings(node):
             if meaning.called_at or (meaning.name.startswith(_OTHER_LIBRARIES) and word not in DEPRECATED):
                 continue
@@ -83,7 +83,7 @@ class Doubts:
                 is_alias = meaning.origin is not node
                 if not is_alias and not self._is_settled(meaning.name) and _stem(_last(meaning.name)) in WORDS:
                     yield _stem(_last(meaning.name))
-            elif _stem(word) in WORDS and not bindings:
+            elif _stem(word) in WORDS and not self._names.is_bound(node):
                 from_stars = [self._is_settled(star + word) for star in self._names.stars]
                 if not (isinstance(node, ast.Name) and any(from_stars)):
                     yield _stem(word)
@@ -115,7 +115,7 @@ class Doubts:
     def _is_out_of_sight(self, attribute: ast.Attribute) -> bool:
         """Whether it is of an object, such as an instance whose base class set it."""
         owners = [each.name for each in self._names.meanings(attribute.value)]
-        return not self._names.bindings_of(attribute) and any(self._trace(each) == {OWN} or not each for each in owners)
+        return not self._names.is_bound(attribute) and any(self._trace(each) == {OWN} or not each for each in owners)
 
     def _weigh_string(self, node: ast.Constant, text: str) -> None:
         parent = self._names.parents[node]

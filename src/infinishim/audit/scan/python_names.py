@@ -1,16 +1,12 @@
 """What the names in a Python module stand for, as far as imports and plain assignments tell."""
 
 import ast
-import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from infinishim.audit.scan.python_scopes import Binding, Position, Scope, Span, Stretch
 from infinishim.audit.scan.spellings import starred
-
-Position = tuple[int, int]
-Stretch = tuple[Position, Position]
 
 _END = (1 << 30, 0)
 _EVERYWHERE = ((0, 0), _END)
@@ -35,50 +31,44 @@ class Meaning(NamedTuple):
     name: str
     """Dotted, from the top-level package; empty if unknown."""
     origin: ast.AST | None = None
-    """The expression that first spelled it."""
+    """The expression that first spelled it, or an `_Origins` of several."""
     called_at: ast.Call | None = None
     """Set if the value is not the thing named, but what this call of it returned."""
 
 
 _UNKNOWN = frozenset({Meaning("")})
+_FEW = 16
 
 
-class Binding(NamedTuple):
-    after: Position
-    block: Stretch | None
-    """The stretch of source in which it is sure to have happened; None if there is none."""
-    value: ast.expr | str | None
-    """An expression, a dotted name, or None if unknown."""
-    node: ast.AST
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether another function makes it, and so any call may."""
-        return self.after == (0, 0) and self.block is None
+class _Origins(ast.AST):
+    def __init__(self, parts: Iterable[ast.AST | None] = ()) -> None:
+        self.parts = list(parts)
 
 
-@dataclass(eq=False)
-class Scope:
-    node: ast.AST
-    parent: "Scope | None" = None
-    bindings: dict[str, list[Binding]] = field(default_factory=lambda: defaultdict(list))
-    owners: dict[str, "Scope"] = field(default_factory=dict)
-    """Where the names that it declares global or nonlocal live."""
-    _ordered: dict[str, tuple[list[Binding], list[Binding]]] = field(default_factory=dict)
+def _merged(meanings: frozenset[Meaning]) -> frozenset[Meaning]:
+    """If many differ only in where they were written, one for all of them. It keeps the last `called_at`."""
+    if len(meanings) <= _FEW + 3 * len({each.name for each in meanings}):
+        return meanings
+    groups = defaultdict(list)
+    for each in meanings:
+        groups[each.name, not each.origin, not each.called_at].append(each)
+    merged = []
+    for group in groups.values():
+        last = max(group, key=lambda each: end(each.called_at) if each.called_at else (0, 0))
+        is_several = len(group) > 1 and last.origin
+        merged.append(last._replace(origin=_Origins(each.origin for each in group)) if is_several else last)
+    return frozenset(merged)
 
-    def in_force(self, name: str, position: Position) -> list[Binding]:
-        """The last binding that is sure to have happened by then, and those that may have happened since."""
-        if name not in self._ordered:
-            ordered = sorted(self.bindings[name], key=lambda binding: binding.after)
-            self._ordered[name] = [each for each in ordered if each.block], [each for each in ordered if not each.block]
-        placed, loose = self._ordered[name]
-        first = stop = bisect.bisect(placed, position, key=lambda binding: binding.after)
-        while first:
-            first -= 1
-            if (block := placed[first].block) and block[0] <= position <= block[1]:
-                first = bisect.bisect_left(placed, placed[first].after, key=lambda binding: binding.after)
-                break
-        return loose[: bisect.bisect(loose, position, key=lambda binding: binding.after)] + placed[first:stop]
+
+def origins(meanings: Iterable[Meaning]) -> set[ast.AST | None]:
+    """The expressions that first spelled them."""
+    found: set[ast.AST | None] = set()
+    pending = [each.origin for each in meanings]
+    while pending:
+        if (origin := pending.pop()) not in found:
+            found.add(origin)
+            pending += origin.parts if isinstance(origin, _Origins) else ()
+    return found
 
 
 def start(node: ast.AST) -> Position:
@@ -132,7 +122,10 @@ class Names:
         self.reads: dict[ast.AST, Scope] = {}
         self.imports: list[ast.Import | ast.ImportFrom] = []
         self._assigned: list[tuple[str, ast.expr | str]] = []
-        self._meanings: dict[ast.AST, frozenset[Meaning]] = {}
+        self._meanings: dict[ast.AST, frozenset[Meaning] | None] = {}
+        """None while it is being worked out, which ends a cycle of aliases."""
+        self._cycles = 0
+        self._spanned: dict[Span, frozenset[Meaning]] = {}
         self._visit(tree, self.module, _EVERYWHERE)
         stars = [node for node in self.imports if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"]
         self._stars = [(start(node), _prefix(node)) for node in stars if through_stars]
@@ -146,12 +139,18 @@ class Names:
     def meanings(self, node: ast.AST) -> frozenset[Meaning]:
         """All that an expression may stand for."""
         if node not in self._meanings:
-            self._meanings[node] = _UNKNOWN  # ends a cycle of aliases
+            self._meanings[node] = None
             self._meanings[node] = frozenset(self._evaluate(node))
-        return self._meanings[node]
+        if (found := self._meanings[node]) is None:
+            self._cycles += 1
+            return _UNKNOWN
+        return found
 
     def bindings(self, name: str, at: ast.AST) -> list[Binding]:
         """Those of `name` that may be in force where `at` is evaluated."""
+        return [binding for span in self._spans(name, at) for binding in span.bindings]
+
+    def _spans(self, name: str, at: ast.AST) -> list[Span]:
         scope: Scope | None = self.reads[at]
         position = start(at)
         while scope is not None:
@@ -160,7 +159,7 @@ class Names:
             if name in scope.bindings and (scope is self.reads[at] or not isinstance(scope.node, ast.ClassDef)):
                 found = scope.in_force(name, position)
                 if found or not isinstance(scope.node, ast.ClassDef):
-                    return found or scope.bindings[name]
+                    return found or scope.ever(name)
             if not isinstance(scope.node, ast.ClassDef):
                 position = _END  # a function runs later, when the scopes around it have bound their names
             scope = scope.parent
@@ -168,10 +167,16 @@ class Names:
 
     def bindings_of(self, node: ast.AST) -> list[Binding]:
         """Of a name or an attribute of `self`; none for any other expression."""
+        return [binding for span in self._spans_of(node) for binding in span.bindings]
+
+    def is_bound(self, node: ast.AST) -> bool:
+        return bool(self._spans_of(node))
+
+    def _spans_of(self, node: ast.AST) -> list[Span]:
         if isinstance(node, ast.Name):
-            return self.bindings(node.id, node)
+            return self._spans(node.id, node)
         if _is_own_attribute(node) and (owner := _class_around(self.reads.get(node))):
-            return [each for key in (last_word(node), f".{last_word(node)}") for each in owner.bindings.get(key, ())]
+            return [each for key in (last_word(node), f".{last_word(node)}") for each in owner.ever(key)]
         return []
 
     def carriers(self, words: Set[str]) -> set[str]:
@@ -213,7 +218,7 @@ class Names:
 
     def _evaluate(self, node: ast.AST) -> Iterable[Meaning]:
         if isinstance(node, ast.Name) or _is_own_attribute(node):
-            return self._values(self.bindings_of(node), node)
+            return self._values(self._spans_of(node), node)
         if isinstance(node, ast.Attribute):
             return self._member(node.value, node.attr, node)
         if isinstance(node, ast.Call):
@@ -238,20 +243,32 @@ class Names:
             for each in self.meanings(owner)
         ]
 
-    def _values(self, bindings: list[Binding], node: ast.AST) -> Iterable[Meaning]:
-        if not bindings:
+    def _values(self, spans: list[Span], node: ast.AST) -> Iterable[Meaning]:
+        firsts = [span.timeline.bindings[span.first] for span in spans]
+        if not spans:
             yield from _UNKNOWN
             if isinstance(node, ast.Name):
                 yield from (Meaning(star + node.id, node) for star in self.stars)
-        elif self._stars and isinstance(node, ast.Name) and bindings[0].node in self._top_level:
+        elif self._stars and isinstance(node, ast.Name) and firsts[0].node in self._top_level:
             # A star counts unless a binding is sure to come after it.
-            last = max((binding.after for binding in bindings if binding.block == _EVERYWHERE), default=(0, 0))
+            last = max((binding.after for binding in firsts if binding.block == _EVERYWHERE), default=(0, 0))
             yield from (Meaning(star + node.id, node) for at, star in self._stars if at > last)
-        for binding in bindings:
-            if isinstance(binding.value, ast.expr):
-                yield from self.meanings(binding.value)
-            else:
-                yield Meaning(binding.value, node) if binding.value else Meaning("")
+        for span in spans:
+            for each in self._bound_in(span):
+                yield each if each.origin or not each.name else each._replace(origin=node)
+
+    def _bound_in(self, span: Span) -> frozenset[Meaning]:
+        """What an import binds has no origin until it is read."""
+        if span.stop - span.first == 1:
+            value = span.bindings[0].value
+            return self.meanings(value) if isinstance(value, ast.expr) else frozenset({Meaning(value or "")})
+        if span in self._spanned:
+            return self._spanned[span]
+        (left, right), cycles = span.split(), self._cycles
+        found = _merged(self._bound_in(left) | self._bound_in(right))
+        if cycles == self._cycles:  # else it lacks what the cycle cut off
+            self._spanned[span] = found
+        return found
 
     def _visit(self, node: ast.AST, scope: Scope, block: Stretch) -> None:
         """Most of a scan's time goes here, so the commonest nodes take the shortest way."""
