@@ -13,6 +13,7 @@ import pytest
 from infinishim.audit.scan import scan
 
 CALL = "from infini import ops\nops.relu_infinilm(x, y)\n"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
 ARGUMENTS = "(q, k, v, table, lens)"
 
 
@@ -36,7 +37,7 @@ def notebook(*cells, as_lists=True, indent=1, **metadata):
     return json.dumps({"cells": listed, "metadata": metadata, "nbformat": 4}, indent=indent).encode()
 
 
-@pytest.mark.parametrize("name", ["bin/serve", "serve-1.2", "hook.cgi"])
+@pytest.mark.parametrize("name", ["bin/serve", "serve-1.2", "hook.cgi", "job.txt", "a.out"])
 @pytest.mark.parametrize(
     "first", ["#!/usr/bin/python3.11", "\ufeff#!/usr/bin/env python\r", "#!/usr/bin/env -S uv run --script"]
 )
@@ -78,6 +79,14 @@ def test_code_in_another_language_that_names_an_operator_gets_a_notice(project, 
         ("vendor.patch", "+ops.relu_infinilm(x, y)\n", True),
         ("migrate.diff", "-ops.relu_infinilm(x, y)\n+ops.relu(x, y)\n", False),
         ("tool", f"#!/usr/bin/python\n{CALL}".encode("utf-16"), True),
+        ("job.txt", "#!/bin/sh\npython -c 'ops.relu_infinilm(x, y)'\n", True),
+        ("notes.txt", CALL, False),
+        ("load.rs", 'lib.get(b"_ZN6infini3ops12ReluInfinilm4CallEv")', True),
+        ("lost.pyc", b"\xa7\r\r\n\0", True),
+        ("a.pyc", b"\xa7\r\r\n\0", False),
+        ("__pycache__/old.cpython-311.pyc", b"\xa7\r\r\n\0", False),
+        *((name, POINTER, True) for name in ("b.py", "b.cc", "b.ipynb", "b.pyx")),
+        ("weights.bin", POINTER, False),
         ("app.pyz", b"PK\3\4\0", True),
         ("weights.gguf", b"GGUF" * 100 + b"\0", False),
         ("run.sh", "python -c 'ops.relu_infinilm(x, y)'  # infinishim: ignore\n", False),
@@ -299,6 +308,17 @@ def test_re_export_is_found_from_another_folder_and_outside_the_scanned_paths(pr
         "x = 1\nOPERATORS = ['paged_attention_prefill']",
         "x = 1\nexec('ops.relu_infinilm(x, y)')",
         "x = 1\nload('infinicore.nn.functional:rope')",
+        "match backend:\n    case object(relu_infinilm=run): run(x, y)",
+        "match backend:\n    case [object(paged_attention=run)]: run(*args)",
+        "match __import__('infinicore.nn.functional').nn.functional:\n    case object(rope=run): run(*args)",
+        "lib = load()\nlib._ZN6infini3ops8OperatorINS0_12ReluInfinilmEE4CallEv(x, y)",
+        "lib = load()\nlib['_ZN10infinicore2op5rope_ENS_6TensorE'](x, y)",
+        "lib = load()\ngetattr(lib, '_ZN10infinicore2op14PagedAttention7executeEv')(x, y)",
+        "import ctypes\nctypes.CDLL(path).engine_relu_infinilm_f32(x, y)",
+        "from ctypes import CDLL\nCDLL(path)['callReluInfinilm'](x, y)",
+        "\n'''ops.relu_infinilm(x, y)'''\nexec(__doc__)",
+        "def f():\n    '''ops.relu_infinilm(x, y)'''\ncode = inspect.getdoc(f)\nexec(code)",
+        "import steps\nexec(steps.__doc__)",
         "def f():\n    '''>>> ops.relu_infinilm(x, y)'''",
     ],
 )
@@ -327,6 +347,11 @@ def test_what_cannot_be_traced_gets_a_notice_with_its_line(project, source):
         "__all__ = ['relu_infinilm']",
         "import infinicore\ngetattr(infinicore, config.torch_dtype)",
         "backend.relu_infinilm(x, y)  # infinishim: ignore",
+        "'''About relu_infinilm.'''\nArgumentParser(description=__doc__); model.eval()",
+        "'''x = 1'''\nexec(__doc__)",
+        "match config:\n    case Config(rope=True): pass",
+        "import ctypes\nlib.infiniopPagedAttention(q); lib._ZN5other2op4ropeEv(q)",
+        "self.test_relu_infinilm_matches()",
         "print 'the rope is old'",
     ],
 )
@@ -335,6 +360,32 @@ def test_namesakes_and_prose_get_no_notice(project, source):
     project.write("a.py", source)
     report = project.report()
     assert report["sites"] == report["notices"] == report["unreadable"] == []
+
+
+def full_width(name):
+    return name[0] + "".join(chr(ord(char) + 0xFEE0) for char in name[1:])
+
+
+def test_name_in_full_width_letters_is_the_same_name(project):
+    project.write("a.py", f"from infini import ops\nops.{full_width('relu_infinilm')}(x, y)\n")
+    project.write("b.py", f"from {full_width('infinicore')} import {full_width('paged_attention')} as attend\n")
+    project.write("c.py", f"import b\nb.{full_width('attend')}{ARGUMENTS}\n")
+    assert project.sites("path", "operator") == [("a.py", "relu_infinilm"), ("c.py", "paged_attention")]
+
+
+def test_migrate_reads_full_width_names_as_python_does(project):
+    name = full_width("relu_infinilm")
+    project.write("a.py", f"from infini import ops\nops.{name}(x, y)\n")
+    project.write("b.py", "from infini.ops import relu_infinilm\nrelu_infinilm(x, y)\n")
+    project.write("c.py", f"from b import {name}\n")
+    project.migrate("--write")
+    assert project.read("a.py") == "from infini import ops\nops.relu(x, y)\n"
+    assert project.read("b.py") == "from infini.ops import relu, relu_infinilm\nrelu(x, y)\n"
+
+
+def test_mangled_entry_point_in_a_cpp_string_gets_a_notice(project):
+    project.write("a.cc", 'auto f = dlsym(lib, "_ZN10infinicore2op15paged_attentionENS_6TensorE");\n')
+    assert [each.partition(" ")[0] for each in notices(project)] == ["a.cc:1:"]
 
 
 def test_module_that_is_handed_to_code_that_computes_names_gets_a_notice(project):

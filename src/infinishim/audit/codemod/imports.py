@@ -58,7 +58,7 @@ class Imports:
             return f"{name}.{entry.successor}"
         source = self._document.source(node)
         if isinstance(node, ast.Attribute) and node.attr == entry.name and self._is_module(node.value):
-            return source.removesuffix(entry.name) + str(entry.successor)
+            return source[: max(map(source.rfind, ". \t\f\r\n")) + 1] + str(entry.successor)
         if isinstance(node, ast.Call) and len(node.args) == 2 and source.count(entry.name) == 1:  # getattr
             return source.replace(entry.name, str(entry.successor))
         if statement := self._import_of(node):

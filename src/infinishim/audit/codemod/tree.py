@@ -17,6 +17,7 @@ from typing import NamedTuple
 from infinishim.audit.codemod.facts import ANY, OWN_TENSORS, UNKNOWN, Facts, Touch
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.notebook import python_in
+from infinishim.audit.scan.python_text import as_python_reads
 from infinishim.audit.scan.source import UnreadableError
 from infinishim.routing.catalogue import ENTRIES, OPS, Entry
 
@@ -107,12 +108,12 @@ class Tree:
         """The files that hold each word that can be asked about."""
         wanted = [*_LIBRARIES, *_TAMPERING, _RECORDS_GRAPHS, OWN_TENSORS, *(entry.name for entry in ENTRIES)]
         wanted += self._by_stem
-        wanted += ["\n".join(file.lines) for file in self._scan.files.values() if file.is_python]
+        wanted += [as_python_reads("\n".join(file.lines)) for file in self._scan.files.values() if file.is_python]
         vocabulary = {word for text in wanted for words in _words(text) for word in words}
         index = defaultdict(set)
         for path in self._paths:
             with contextlib.suppress(UnreadableError):
-                text = python_in(path)
+                text = as_python_reads(python_in(path))
                 for word in {word for words in _words(text) for word in vocabulary.intersection(words)}:
                     index[word].add(path)
                 if _STAR.search(text):

@@ -10,7 +10,7 @@ from infinishim.audit.scan.cpp_headers import Headers
 from infinishim.audit.scan.findings import Findings
 from infinishim.audit.scan.other_files import named_in
 from infinishim.audit.scan.python_files import PythonFiles
-from infinishim.audit.scan.source import UnreadableError, decode, read_bytes, unix_lines
+from infinishim.audit.scan.source import PointerError, UnreadableError, decode, read_bytes, unix_lines
 from infinishim.audit.scan.walk import Walk
 from infinishim.routing.ledger.records import source_digest
 
@@ -67,6 +67,8 @@ def scan(paths: Sequence[str | os.PathLike[str]], exclude: Sequence[str] = ()) -
                 raise UnreadableError("neither Python nor C++, by its name")
             elif why := named_in(path):
                 result.unscanned[path] = why
+        except PointerError as error:
+            result.unscanned[path] = f"cannot be read ({error})"
         except UnreadableError as error:
             result.unreadable[path] = str(error)
     python = PythonFiles(walk.languages, result.unreadable, result.unscanned)

@@ -61,6 +61,8 @@ def may_hold_a_site(data: bytes) -> bool:
     data = data.replace(b"\\\n", b"").replace(b"\\\r\n", b"") if b"\\" in data else data
     if b"\0" in data or any(word in data and ending.search(data) for word, ending in _SUFFIXES):
         return True
+    if b"10infinicore2op" in data:  # in a mangled symbol
+        return True
     endings = {ending for word, whole in _NAMES if word in data for ending in whole.findall(data)}
     return b"_" in endings or (bool(endings) and any(cue.search(data) for cue in (_IN_CORE, _CALLED)))
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 from infinishim.audit.scan.cpp_lexer import Tokens
 from infinishim.audit.scan.findings import LEGACY
-from infinishim.audit.scan.spellings import ENTRY_POINTS, NAMED
+from infinishim.audit.scan.spellings import ENTRY_POINTS, NAMED, SYMBOL
 
 _DEPRECATED = [entry for entry in LEGACY if entry.kind == "deprecated"]
 _CLASSES = frozenset(entry.class_name for entry in _DEPRECATED)
 _QUOTED = frozenset(f'"{name}"' for entry in _DEPRECATED for name in (entry.name, entry.class_name))
-_MANGLED = re.compile("|".join(f"{len(name)}{name}" for name in sorted(_CLASSES)))
 _ENTRY_POINTS = frozenset(f'"{name}"' for name in ENTRY_POINTS)
 _EMBEDDED = re.compile(rf"({NAMED.pattern})(?:::Call|::Make)?\((?!\))")
 """Source for a run-time compiler, or for an embedded Python."""
@@ -31,10 +30,10 @@ def blind_spots(text: str, tokens: Tokens) -> Iterator[tuple[int, str]]:
         if token.endswith('"') and (_EMBEDDED.search(token) or (token in _ENTRY_POINTS and texts[at - 2] == "attr")):
             yield offsets[at], f"a string may call {(_EMBEDDED.findall(token) or [token[1:-1]])[0]}"
             continue
-        if "nfinilm" not in token or token in _CLASSES:
-            continue
-        if token in _QUOTED or (token.endswith('"') and _MANGLED.search(token)):
+        if token in _QUOTED or (token.endswith('"') and SYMBOL.search(token)):
             yield offsets[at], f"the string {token[:80]} may look a deprecated operator up"
+        elif "nfinilm" not in token or token in _CLASSES:
+            continue
         elif token == "Infinilm" and texts[at - 1] != "namespace" and not _is_a_namespace(texts, at):
             yield offsets[at], "a macro may build a deprecated operator's name here"
         elif token.endswith("Infinilm") and texts[at + 1 : at + 3] in (["::", "Call"], ["::", "Make"]):

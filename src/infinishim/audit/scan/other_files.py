@@ -26,6 +26,8 @@ def _telling(path: str) -> re.Pattern[str]:
 
 def named_in(path: str) -> str | None:
     """Why the file is worth a look."""
+    if path.lower().endswith(".pyc"):
+        return "is compiled Python with no source beside it"
     try:
         text = decode(read_bytes(path)).text
     except UnreadableError as error:

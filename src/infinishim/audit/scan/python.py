@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Set
 from infinishim.audit.scan.findings import EXCUSE, Comment, Finding, Findings, Mention, Use, excuse
 from infinishim.audit.scan.python_doubts import Doubts
 from infinishim.audit.scan.python_names import Meaning, Names, end, imported, last_word, origins, start
+from infinishim.audit.scan.python_text import as_python_reads
 from infinishim.audit.scan.source import UnreadableError
 from infinishim.audit.scan.spellings import IN_PLACE, LAYERS, MODULES, SPELLINGS, WORDS
 from infinishim.routing.catalogue import Entry
@@ -59,7 +60,7 @@ class PythonScan:
         self._find_sites(doubts)
         self.findings.untraced = doubts.all()
         self._find_imports()
-        self.findings.layers = sorted(set(self._layers())) if "RoPE" in text else []
+        self.findings.layers = sorted(set(self._layers())) if "RoPE" in as_python_reads(text) else []
         self.findings.sites.sort(key=lambda site: (site.line, site.column, site.entry.name))
         if EXCUSE.search(text):
             self._excuse([token for token in comments(text) if EXCUSE.search(token.string)])

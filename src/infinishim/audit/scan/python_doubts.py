@@ -7,7 +7,19 @@ from collections.abc import Callable, Iterator, Set
 
 from infinishim.audit.scan.findings import Mention
 from infinishim.audit.scan.python_names import Names, imported, last_word, start
-from infinishim.audit.scan.spellings import COMMON, DEPRECATED, IN_PLACE, MODULES, NAMED, OWN, SPELLINGS, WORDS
+from infinishim.audit.scan.spellings import (
+    COMMON,
+    DEPRECATED,
+    EMBEDDED,
+    FOREIGN,
+    IN_PLACE,
+    MODULES,
+    NAMED,
+    OWN,
+    SPELLINGS,
+    SYMBOL,
+    WORDS,
+)
 
 _FRAGMENT = re.compile(r"[\w{}%]*(_infinilm|Infinilm)")
 _OPEN_ENDED = re.compile(r"([\w.]+)[.:](?:\{\w*\}|%s|$)")
@@ -39,6 +51,12 @@ class Doubts:
             elif type(node) is ast.Call and last_word(node.func) == "globals":
                 for module in MODULES.intersection(star[:-1] for star in self._names.stars):
                     self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+            elif type(node) is ast.MatchClass:
+                self._weigh_pattern(node)
+            elif type(node) is ast.Attribute:
+                self._weigh_symbol(node, node.attr)
+            elif _runs_text(node) and any(map(self._is_anothers_docstring, ast.walk(node))):
+                self._found.add(Mention(start(node)[0], "another module's docstring is run"))
         words = self._names.carriers({*self._holders, "nn", "import_module", "__import__", "importorskip"})
         for node in self._names.reads if self._holders else ():
             if last_word(node) not in words and last_word(getattr(node, "func", node)) not in words:
@@ -52,6 +70,34 @@ class Doubts:
                 for name in (name for _, name in imported(node) if name in SPELLINGS):
                     self._found.add(Mention(node.lineno, f"{_last(name)} is imported into a class"))
         return sorted(self._found)
+
+    def _weigh_pattern(self, pattern: ast.MatchClass) -> None:
+        """As in `case object(relu_infinilm=run)`, which takes the attribute."""
+        statement: ast.AST = pattern
+        while not isinstance(statement, ast.Match):
+            statement = self._names.parents[statement]
+        for word in WORDS.intersection(map(_stem, pattern.kwd_attrs)):
+            if word not in COMMON or any(map(self._holds_operators, ast.walk(statement.subject))):
+                self._found.add(Mention(pattern.lineno, f"a pattern takes {word}"))
+
+    def _weigh_symbol(self, node: ast.AST, word: str) -> None:
+        is_wrapped = self._calls_foreign_code and word not in WORDS and word.isidentifier()
+        if named := (EMBEDDED.search(word) if is_wrapped else None) or (word.startswith("_Z") and SYMBOL.search(word)):
+            self._found.add(Mention(start(node)[0], f"a native symbol names {named[0]}"))
+
+    @functools.cached_property
+    def _calls_foreign_code(self) -> bool:
+        return any(name.partition(".")[0] in FOREIGN for node in self._names.imports for _, name in imported(node))
+
+    @functools.cached_property
+    def _may_run_its_docstrings(self) -> bool:
+        reads = self._names.reads
+        return any(map(_runs_text, reads)) and any(last_word(node) in ("__doc__", "getdoc") for node in reads)
+
+    def _is_anothers_docstring(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and last_word(node.func) == "getdoc" and node.args:
+            return any(each.name for each in self._names.meanings(node.args[0]))
+        return last_word(node) == "__doc__" and any(each.name for each in self._names.meanings(node))
 
     def _is_a_module_of_ours(self, node: ast.AST) -> bool:
         names = {each.name for each in self._names.meanings(node) if not each.called_at}
@@ -119,10 +165,11 @@ class Doubts:
 
     def _weigh_string(self, node: ast.Constant, text: str) -> None:
         parent = self._names.parents[node]
-        if isinstance(parent, ast.Expr):  # prose, but for a doctest's code
+        if isinstance(parent, ast.Expr) and not self._may_run_its_docstrings:  # prose, but for a doctest's code
             lines = (line.lstrip() for line in text.split("\n"))
             text = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
         elif _is_literal_lookup(parent, node) or _is_in_all(self._names.parents.get(parent)):
+            self._weigh_symbol(node, text)
             return
         if named := NAMED.search(text):
             self._found.add(Mention(node.lineno, f"a string names {_last(named[0])}"))
@@ -132,6 +179,8 @@ class Doubts:
             self._found.add(Mention(node.lineno, f"a name that ends in {fragment[1]} is put together"))
         elif module := self._module_opened_by(node, text):
             self._found.add(Mention(node.lineno, f"a member of {module} is chosen at run time"))
+        else:
+            self._weigh_symbol(node, text)
 
     def _module_opened_by(self, node: ast.AST, text: str) -> str | None:
         """As in `"infini.ops." + name`."""
@@ -165,6 +214,10 @@ def _last(dotted: str) -> str:
 
 def _stem(word: str) -> str:
     return word[:-1] if word in IN_PLACE else word
+
+
+def _runs_text(node: ast.AST) -> bool:
+    return type(node) is ast.Call and getattr(node.func, "id", None) in ("exec", "eval")
 
 
 def _is_literal_lookup(call: ast.AST, name: ast.AST) -> bool:

@@ -14,9 +14,9 @@ from infinishim.audit.scan.findings import Findings, Mention
 from infinishim.audit.scan.languages import Language
 from infinishim.audit.scan.modules import Modules
 from infinishim.audit.scan.python import PythonScan
-from infinishim.audit.scan.python_text import LARGE, without_comments, without_tables, words_in
-from infinishim.audit.scan.source import MAX_BYTES, UnreadableError, decode, read_bytes, unix_lines
-from infinishim.audit.scan.spellings import COMMON, ENTRY_POINTS, IN_PLACE, NAMED, OURS
+from infinishim.audit.scan.python_text import LARGE, as_python_reads, without_comments, without_tables, words_in
+from infinishim.audit.scan.source import MAX_BYTES, PointerError, UnreadableError, decode, read_bytes, unix_lines
+from infinishim.audit.scan.spellings import COMMON, EMBEDDED, ENTRY_POINTS, FOREIGN, IN_PLACE, NAMED, OURS, SYMBOL
 from infinishim.routing.ledger.records import source_digest
 
 
@@ -50,6 +50,7 @@ _COMPUTES_A_NAME = re.compile(
 _TAKES_A_NAMESAKE = [(f".{word}", re.compile(rf"\.{word}(?<!\bself\.{word})\b(?![(.]| import| ?=)")) for word in COMMON]
 """As in `partial(backend.rope, ...)`, where neither the name nor any arguments tell whose it is."""
 _OPENS_A_PATH = re.compile(r"""["']infini(?:\.ops|core)[\w.]*[.:]["'{%]""")
+_RUNS_TEXT = re.compile(r"(?<![\w.])(?:exec|eval)\s*\(")
 _SPELLS_A_MODULE = re.compile(r"""["']infini(?:\.ops|core)[\w.]*["']""")
 _DEFINES = re.compile(r"/infinicore/(?:ops|nn/functional)/(\w+)\.py$")
 _HOLDERS = ("ops", "infinicore", "functional", "infini")
@@ -84,6 +85,10 @@ def _may_reach_ours(text: str) -> bool:
     if found - {*COMMON, "RoPE"} or (found and not {*found, *IN_PLACE}.isdisjoint(words_in(text))):
         return True
     if "infini" in text and _OPENS_A_PATH.search(text):
+        return True
+    if ("_Z" in text and SYMBOL.search(text)) or (any(word in text for word in FOREIGN) and EMBEDDED.search(text)):
+        return True
+    if ("__doc__" in text or "getdoc" in text) and _RUNS_TEXT.search(text):
         return True
     return any(word in text for word, _ in _SUFFIXES) and bool(_FRAGMENT.search(text))
 
@@ -133,7 +138,7 @@ class PythonFiles:
         holders = set(_HOLDERS)
         for path in self._importers:
             with contextlib.suppress(UnreadableError):
-                lines = [line for line in self._read(path)[1].split("\n") if _MENTIONS_A_HOLDER.search(line)]
+                lines = [line for line in self._searchable(path).split("\n") if _MENTIONS_A_HOLDER.search(line)]
                 holders.update(name for each in _RENAMES_A_HOLDER for name in each.findall("\n".join(lines)))
         return holders
 
@@ -142,7 +147,7 @@ class PythonFiles:
         bare = re.compile(rf"""(?:{"|".join(holders)})["']?\)?[ \t]*(?:[,)\]}}#]|$|or\b|if\b)""", re.MULTILINE)
         for path in self._importers if self._computes else ():
             with contextlib.suppress(UnreadableError):
-                text = self._read(path)[1]
+                text = self._searchable(path)
                 if bare.search(_IMPORT.sub("", text)) or _SPELLS_A_MODULE.search(text):
                     yield path
 
@@ -162,12 +167,15 @@ class PythonFiles:
         users = defaultdict(list)
         for path in self._paths:
             try:
-                text = self._read(path)[1]
+                text = self._searchable(path)
             except UnreadableError:
                 continue
             for word in words_in(text) if "import" in text or "%run" in text else ():
                 users[word].append(path)
         return users
+
+    def _searchable(self, path: str) -> str:
+        return as_python_reads(self._read(path)[1])
 
     def _read(self, path: str) -> tuple[bytes, str, notebook.Notebook | None]:
         if self._languages[path] == "python":
@@ -188,10 +196,11 @@ class PythonFiles:
         is_sure = True
         try:
             data, text, book = self._read(path)
-            is_sure = _names_ours(text)
+            searchable = as_python_reads(text)
+            is_sure = _names_ours(searchable)
             if aliases is None:
-                self._note_lookups(path, text)
-                if not (is_sure or _may_reach_ours(text)):
+                self._note_lookups(path, searchable)
+                if not (is_sure or _may_reach_ours(searchable)):
                     return
                 aliases = set()
             if book is None:
@@ -199,7 +208,7 @@ class PythonFiles:
             else:
                 lines, findings = self._scan_notebook(path, book, aliases)
         except UnreadableError as error:
-            self._note_failure(path, str(error), is_sure)
+            self._note_failure(path, str(error), is_sure and not isinstance(error, PointerError))
             return
         if is_sure or findings.sites or findings.untraced or findings.layers:
             self._found[path] = Found(lines, source_digest(data), findings)
@@ -228,7 +237,7 @@ class PythonFiles:
             cell = [line.text for line in lines]
             python = notebook.as_python(cell) if book.is_python else [""] * len(cell)
             if python is None:
-                text = "\n".join(cell)
+                text = as_python_reads("\n".join(cell))
                 is_sure = bool(NAMED.search(text))
                 if is_sure or _may_reach_ours(text) or not aliases.isdisjoint(words_in(text)):
                     self._note_failure(path, f"syntax error in cell {number}", is_sure)

@@ -1,6 +1,7 @@
 """What can be told of Python source without parsing it, as a syntax tree takes hundreds of times the text's memory."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
 _STRING = "|".join(
@@ -17,6 +18,15 @@ _TOKENS = re.compile(rf"#[^\n]*|[rRbBuU]{{0,2}}(?:{_STRING})|([\[({{])|([\])}}])
 _CONSTANTS = ("True", "False", "None")
 _TABLE = 1 << 12
 LARGE = 1 << 17
+
+
+def as_python_reads(text: str) -> str:
+    """With names normalised as the parser does it, full-width letters for one. For searching, as columns may move."""
+    if text.isascii():
+        return text
+    forms = {char: unicodedata.normalize("NFKC", char) for char in set(text) if f"_{char}".isidentifier()}
+    changed = {ord(char): form for char, form in forms.items() if form != char}
+    return text.translate(changed) if changed else text
 
 
 def words_in(text: str) -> set[str]:

@@ -24,6 +24,10 @@ class BinaryError(UnreadableError):
     """The file is no text."""
 
 
+class PointerError(BinaryError):
+    """The file only stands in for one that Git LFS has not fetched."""
+
+
 class Source(NamedTuple):
     text: str
     """With its line ends as they are in the file."""
@@ -38,9 +42,12 @@ def read_bytes(path: str, limit: int = MAX_BYTES) -> bytes:
         if status.st_size > limit:
             raise UnreadableError(f"{status.st_size:,} bytes; the limit is {limit >> 20} MiB")
         with open(path, "rb", buffering=0) as file:
-            return file.read()
+            data = file.read()
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from None
+    if data.startswith(b"version https://git-lfs."):
+        raise PointerError("a Git LFS pointer; run `git lfs pull`")
+    return data
 
 
 def decode(data: bytes, *, python: bool = False) -> Source:

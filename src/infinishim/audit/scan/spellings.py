@@ -45,10 +45,29 @@ IN_PLACE = frozenset(f"{name}_" for name in ENTRY_POINTS)
 COMMON = {"rope": 4, "random_sample": 5}
 """The entry points whose names other libraries use too, with the fewest arguments that a call of ours has."""
 
+
+def _mangled(name: str, before: str = "") -> str:
+    return f"{name}(?<={before}{len(name)}{name})"
+
+
+_CLASSES = {entry.cpp_class for entry in LEGACY if entry.kind == "entry-point"}
+SYMBOL = re.compile(
+    "|".join(
+        [
+            *(_mangled(name) for name in sorted(DEPRECATED)),
+            *(_mangled(name, "10infinicore2op") for name in sorted(ENTRY_POINTS | IN_PLACE | _CLASSES)),
+        ]
+    )
+)
+"""An operator inside the name that a C++ compiler gives to a function, which `ctypes` or `dlsym` can look up."""
 NAMED = re.compile(
-    rf"\b(?:{'|'.join(sorted(WORDS - COMMON.keys()))}|infinicore\b[\w.:]{{0,40}}\b(?:{'|'.join(COMMON)}))_?\b"
+    rf"(?:\b(?:{'|'.join(sorted(WORDS - COMMON.keys()))}|infinicore\b[\w.:]{{0,40}}\b(?:{'|'.join(COMMON)}))_?\b"
+    rf"|{SYMBOL.pattern})"
 )
 """An operator in text that cannot be parsed."""
+EMBEDDED = re.compile("|".join(sorted(DEPRECATED, reverse=True)))
+"""A deprecated name anywhere in a longer one, such as a C wrapper's."""
+FOREIGN = ("ctypes", "cffi")
 OURS = re.compile("|".join(["infini", "Infinilm", *sorted(ENTRY_POINTS - COMMON.keys())]))
 
 OWN = "<own>"
