@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infinishim.canonical.contracts import attention
 from infinishim.canonical.selection import choose_provider
+from infinishim.core.errors import InvalidCallError
 from infinishim.core.views import Arguments
 from infinishim.dispatch.arguments import empty_output
 from infinishim.dispatch.comparing.second_run import run_against_reference
@@ -33,10 +34,17 @@ _VARLEN = _dispatcher(attention.flash_attn_varlen_func)
 _WRITE = _dispatcher(attention.reshape_and_cache_flash)
 
 
+def _is_one_integer(value: Any) -> bool:
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
+
+
 def split_seqlens(cache_seqlens: Any) -> tuple[Any, Any]:
     """`cache_seqlens` as the contract's two parameters: a tensor, or else one length for all."""
-    is_tensor = isinstance(cache_seqlens, Tensor) or hasattr(cache_seqlens, "data_ptr")
-    return (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor) or hasattr(cache_seqlens, "data_ptr"):
+        return cache_seqlens, None
+    if isinstance(cache_seqlens, int) or _is_one_integer(cache_seqlens):
+        return None, cache_seqlens
+    raise InvalidCallError(f"cache_seqlens is of type {type(cache_seqlens).__name__}; needs a tensor or an integer")
 
 
 def _empty_lse(q: Any) -> Tensor | None:

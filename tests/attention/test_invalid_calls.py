@@ -71,6 +71,8 @@ def test_more_slots_than_rows_writes_nothing():
         ({"v": None}, "v is None but k is given"),
         ({"cache_seqlens": None}, "cache_seqlens is None; needs the position"),
         ({"cache_seqlens": 10}, "cache_seqlens is 10; needs 0 to 9"),
+        ({"cache_seqlens": [3, 3]}, "cache_seqlens is of type list; needs a tensor or an integer"),
+        ({"cache_seqlens": torch.tensor([3, 3]).numpy()}, "cache_seqlens is of type ndarray"),
         ({"window_size": (-2, 0)}, r"window_size is \(-2, 0\)"),
         ({"window_size": 3}, "window_size is 3; needs a list of integers"),
         ({"softcap": -1}, "softcap is -1.0"),
@@ -90,3 +92,10 @@ def test_bad_option_leaves_the_cache_unwritten(options, message):
 def test_meta_tensors_are_refused_by_name():
     with pytest.raises(InvalidCallError, match="q is on meta; needs a device that holds values"):
         run(*decode_call(Batch([1], [9], device="meta")))
+
+
+@pytest.mark.parametrize(("s_dmask", "seen"), [([], "is of type list"), (torch.ones(2), "has shape")])
+def test_dropout_mask_that_is_no_empty_tensor_is_named(s_dmask, seen):
+    q, offsets = torch.ones(2, 1, 8), torch.tensor([0, 2]).int()
+    with pytest.raises(InvalidCallError, match=f"s_dmask {seen}"):
+        ops.flash_attn_varlen_func(q, q, q, offsets, offsets, None, None, 2, 2, out=q.clone(), s_dmask=s_dmask)

@@ -81,6 +81,13 @@ def _hold_to_upstream(deterministic: bool) -> None:
         raise NoProviderError(f"flash_attn_varlen_func: {seen} under the target {UPSTREAM}")
 
 
+def _expect_empty(s_dmask: Any) -> None:
+    if not hasattr(s_dmask, "shape"):
+        raise InvalidCallError(f"s_dmask is of type {type(s_dmask).__name__}; needs an empty tensor")
+    if 0 not in s_dmask.shape:
+        raise InvalidCallError(f"s_dmask has shape {tuple(s_dmask.shape)}; needs (0,), as there is no dropout")
+
+
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -116,8 +123,8 @@ def flash_attn_varlen_func(
         raise _unpaired("return_attn_probs", return_attn_probs, "softmax_lse")
     if deterministic or (return_attn_probs and s_dmask is None):
         _hold_to_upstream(deterministic)
-    if s_dmask is not None and 0 not in s_dmask.shape:
-        raise InvalidCallError(f"s_dmask has shape {tuple(s_dmask.shape)}; needs (0,), as there is no dropout")
+    if s_dmask is not None:
+        _expect_empty(s_dmask)
     args = (
         q, k, v, cu_seqlens_q, cu_seqlens_k, None, alibi_slopes, block_table, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, out, softmax_lse,
