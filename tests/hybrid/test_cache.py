@@ -1,4 +1,6 @@
+import json
 import random
+import re
 import runpy
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import torch
 from infinishim.cache import CacheFullError, HybridCache, plan_capacity
 from infinishim.canonical import flash_attn_with_kvcache, reshape_and_cache_flash
 from support import DEVICE
-from support.configs import PLAIN, SMALL_HYBRID
+from support.configs import PLAIN, QWEN3_NEXT_80B, SMALL_HYBRID
 
 SETTINGS = {"memory_bytes": 2 * 2 * 5664 + 6 * 768, "state_slots": 2, "block_size": 4, "dtype": torch.float32}
 """Two slots and six blocks of `SMALL_HYBRID`."""
@@ -182,3 +184,13 @@ def test_qwen3_next_example_matches_transformers():
     pytest.importorskip("transformers")
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "qwen3_next.py"))
     assert example["largest_error"](DEVICE) < 1e-3
+
+
+def test_the_examples_of_the_docs_run_in_order(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "hybrid.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps(QWEN3_NEXT_80B))
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example.replace('"cuda"', '"meta"'), names)
+    assert (names["k_cache"].shape[1:], names["k_scale"].shape) == ((2, 256, 256), (2,))
