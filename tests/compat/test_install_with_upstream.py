@@ -223,6 +223,13 @@ def test_shadow_verification_compares_with_upstreams_kernel(ops):
             ops.paged_attention_infinilm(*args)
 
 
+def test_upstreams_legacy_kernel_is_not_verified_against_itself(ops):
+    ops.error = 1.0
+    with policy(providers=[], verify=1.0, on_mismatch="raise"), pytest.raises(VerificationError):
+        ops.paged_attention_infinilm(*decode_batch()[1])
+    assert len(ops.calls) == 1
+
+
 def test_wrapped_functions_compile_as_one_graph(ops, core):
     batch, args = decode_batch()
 

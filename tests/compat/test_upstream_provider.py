@@ -103,6 +103,14 @@ def test_upstreams_legacy_kernel_runs_where_it_has_no_canonical_one(ops):
     assert explain(ops.causal_softmax_infinilm, *example.args).refusals["sdpa"][0].code == "last-resort"
 
 
+def test_plain_torch_takes_that_call_if_legacy_fallback_is_off(ops):
+    example = EXAMPLES["causal_softmax_infinilm"](2)
+    with policy(fallback=False):
+        ops.causal_softmax_infinilm(*example.args)
+    example.assert_written()
+    assert ops.calls == []
+
+
 def test_torchs_operator_behind_upstreams_bindings_is_not_worth_the_detour(ops):
     example = EXAMPLES["gelu_infinilm"](2)
     ops.gelu_infinilm(*example.args)

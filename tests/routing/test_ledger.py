@@ -218,6 +218,22 @@ def test_sizes_that_a_target_tells_apart_never_share_a_record(option, ledger):
     assert len(ledger()) == 2
 
 
+def test_pools_on_either_side_of_two_to_the_31_elements_never_share_a_record():
+    batch = Batch([1], [9])
+    operator, page = PAGED_ATTENTION.operator, batch.k_cache[:1]
+    seen = set()
+    for pages in (2**31 // page.numel() - 1, 2**31 // page.numel()):
+        batch.k_cache = batch.v_cache = page.expand(pages, -1, -1, -1)
+        seen.add(layouts.layout_of(operator.describe(decode_call(batch)[1:])[0], sized=True))
+    assert len(seen) == 2
+
+
+def test_file_that_is_named_twice_by_different_paths_counts_once(ledger, tmp_path, monkeypatch):
+    repeat(1)
+    monkeypatch.chdir(tmp_path)
+    assert len(read_ledgers("ledger", tmp_path / "ledger").records) == 1
+
+
 @pytest.mark.parametrize("option", ["--output", "--write-baseline"])
 def test_report_never_replaces_a_ledger_even_one_that_it_was_not_given(option, ledger, tmp_path):
     repeat(1)

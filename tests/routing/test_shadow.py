@@ -8,7 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from infinishim.canonical.providers import CacheWrite
+from infinishim.canonical.providers import CacheWrite, Reason
 from infinishim.cli.main import build
 from infinishim.compat.infini import ops
 from infinishim.dispatch.comparing.verdict import relative_error
@@ -76,6 +76,28 @@ def test_layout_bug_is_caught_only_on_the_layout_that_shows_it(buggy, ledger):
             run(*decode_call(Batch([1], [32])))
     assert [record.figures.mismatches for record in ledger()] == [0, 1]
     assert ledger()[1].figures.worst_error > 0.1
+
+
+def test_worst_error_outlasts_a_later_call_that_agrees(buggy, ledger):
+    batch = Batch([1], [32])
+    with policy(verify=1), pytest.warns(VerificationWarning):
+        for _ in range(2):
+            run(*decode_call(batch))
+            batch.v_cache.zero_()  # the same in any layout
+    (record,) = ledger()
+    assert (record.figures.verified, record.figures.mismatches) == (2, 1)
+    assert record.figures.worst_error > 0.1
+
+
+def test_replay_keeps_the_promise_of_a_finite_cache_under_which_the_call_ran(monkeypatch, tmp_path):
+    def prepare(op, platform):
+        return lambda args: args[-1].zero_()
+
+    plugins.register(monkeypatch, "leaky", prepare, rules=[lambda op, platform: [Reason("nan-leak", "loads tiles")]])
+    settings = policy(providers=["leaky"], finite_cache=True, verify=1, reproducers=tmp_path)
+    with settings, pytest.warns(VerificationWarning):
+        run(*decode_call(Batch([1], [32])))
+    assert "MISMATCH" in replay(*tmp_path.iterdir()).output
 
 
 def test_reproducer_holds_only_the_pages_used_and_replays(buggy, tmp_path):

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 from infinishim.canonical.providers import Attention, Implementation, Platform, Provider, registry
 
 
-def register(monkeypatch, name, prepare, operation=Attention, **fields):
+def register(monkeypatch, name, prepare, operation=Attention, rules=(), **fields):
     """Needs the `fresh_router` fixture."""
-    provider = Provider(name, "made for a test", {operation: Implementation(prepare)}, Platform("cpu", "cpu"), **fields)
+    implementations = {operation: Implementation(prepare, rules)}
+    provider = Provider(name, "made for a test", implementations, Platform("cpu", "cpu"), **fields)
     known = registry.entry_points(group=registry.ENTRY_POINT_GROUP)
     point = SimpleNamespace(name=name, value=name, load=lambda: provider)
     monkeypatch.setattr(registry, "entry_points", lambda group: [*known, point])
