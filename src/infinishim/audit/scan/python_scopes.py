@@ -19,11 +19,6 @@ class Binding(NamedTuple):
     """An expression, a dotted name, or None if unknown."""
     node: ast.AST
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether another function makes it, and so any call may."""
-        return self.after == (0, 0) and self.block is None
-
 
 class Timeline:
     """Bindings of one name, in order."""
