@@ -1,5 +1,6 @@
 """The adapters for FlashAttention 2, 3 and 4 and torch, against simulators of those packages."""
 
+import json
 import sys
 import warnings
 
@@ -228,12 +229,15 @@ def test_provider_is_chosen_unnamed_only_if_it_has_run(name, by_default, monkeyp
         (4, 4, 8192, 256, "native"),
     ],
 )
-def test_default_order_takes_fa4_for_long_prefill_unless_it_could_leak(
-    tokens, batch, keys, page_size, provider, monkeypatch
+def test_order_tuned_for_long_prefill_takes_fa4_there_unless_it_could_leak(
+    tokens, batch, keys, page_size, provider, monkeypatch, tmp_path
 ):
     simulators.install_fa4(monkeypatch)
+    orders, path = {"nvidia-9.0": {"prefill-long": ["fa4"]}}, tmp_path / "tuning.json"
+    path.write_text(json.dumps({"format": "infinishim-tuning", "version": 1, "orders": orders}))
     width = keys // page_size
     q, cache = torch.empty(tokens, 1, 16).half(), torch.empty(batch * width, 1, page_size, 16).half()
     table, lens, offsets = (torch.zeros(shape, dtype=torch.int32) for shape in ((batch, width), batch, batch + 1))
-    decision = explain(ops.paged_attention_prefill_infinilm, q, cache, cache, table, lens, offsets, None, 1.0, q)
+    with policy(tuning=path):
+        decision = explain(ops.paged_attention_prefill_infinilm, q, cache, cache, table, lens, offsets, None, 1.0, q)
     assert decision.provider == provider
