@@ -118,6 +118,35 @@ def test_guarded_call_links_without_flash_attention_when_told_to(project, tmp_pa
     assert b"PagedAttentionInfinilm" in program.read_bytes() and b"FlashAttnWithKvcache" not in program.read_bytes()
 
 
+def test_rewrite_among_the_projects_own_names_prints_the_same(project, tmp_path):
+    project.write("a.cc", """\
+        #include <cstdio>
+        #include <string>
+        #include "buffer.h"
+        #include "infini/ops.h"
+        using T = const infini::ops::Tensor &;
+        namespace ops { using infini::ops::GeluInfinilm; }
+        namespace app {
+        using namespace infini::ops;
+        namespace infini {}
+        void bare(T x) { ReluInfinilm::Call(x, x); }
+        }
+        struct A { using Op = infini::ops::SigmoidInfinilm; static void run(T x) { Op::Call(x, x); } };
+        struct B { using Op = infini::ops::GelutanhInfinilm; static void run(T x) { Op::Call(x, x); } };
+        int main() {
+            const simulator::Buffer x({4}, infini::ops::DataType::kFloat32, 1);
+            std::string mode = "none";
+            app::bare(x.tensor()), A::run(x.tensor()), B::run(x.tensor());
+            ops::GeluInfinilm::Call(x.tensor(), std::move(mode), x.tensor());
+            std::printf("%s %g", mode.c_str(), simulator::get(x.tensor(), 0));
+        }
+    """)  # fmt: skip
+    printed, _ = run_traced(compile_program(tmp_path / "a", project.root / "a.cc"))
+    project.migrate("--write")
+    after = run_traced(compile_program(tmp_path / "a", project.root / "a.cc"))
+    assert after == (printed, ["Relu", "Sigmoid", "Gelu", "Gelu"]) and printed.startswith("none 0.")
+
+
 def test_simulator_refuses_to_link_an_argument_that_is_only_convertible(tmp_path, capfd):
     source = (
         '#include "base/gelu.h"\nvoid f(infini::ops::Tensor x) { infini::ops::Gelu::Call(x, "tanh", x); } int main() {}'

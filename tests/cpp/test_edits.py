@@ -35,7 +35,8 @@ CALLS = {
     "a rename keeps odd spacing": (
         "ops::ReluInfinilm::Call( h,c ,  x /* in */ , y );", "ops::Relu::Call( h,c ,  x /* in */ , y );"
     ),
-    "a bare name gets its namespace": ("ReluInfinilm::Call(x, y);", "infini::ops::Relu::Call(x, y);"),
+    "a bare name gets its namespace": ("ReluInfinilm::Call(x, y);", "::infini::ops::Relu::Call(x, y);"),
+    "a bare name after a colon": ("a ? g():ReluInfinilm::Call(x, y);", "a ? g(): ::infini::ops::Relu::Call(x, y);"),
     "a global qualifier stays": ("::infini::ops::ZerosInfinilm::Call(x, y);", "::infini::ops::Fill::Call(x, 0.0, y);"),
     "commas in templates, braces and strings": (
         'ops::RearrangeInfinilm::Call(h, c, get<A, B<C, 2>>(",)"), T{p, {1, 2}});',
@@ -183,6 +184,32 @@ DECLINED = {
         "}\nConfig fast() { Config c; c.set_implementation_index(1); return c; }\n"
         "void g() { ops::ZerosInfinilm::Call(h, fast(), x, y);"
     ),
+    "ambiguous by build": (
+        "\n#ifdef A\nusing Op = Mock;\n#else\nusing Op = ops::ZerosInfinilm;\n#endif\nOp::Call(x, y);"
+    ),
+    "ambiguous by class": (
+        "}\nstruct A { using Op = ops::ReluInfinilm; };\nstruct B { using Op = ops::ZerosInfinilm; };\n"
+        "void A::g() { Op::Call(x, y);"
+    ),
+    "ambiguous by namespace": (
+        "}\nnamespace a { using Op = ops::ReluInfinilm; }\nnamespace b { typedef ops::ZerosInfinilm Op; }\n"
+        "void g() { a::Op::Call(x, y);"
+    ),
+    "ambiguous with a class of its own": "struct ZerosInfinilm {}; ZerosInfinilm::Call(x, y);",
+    "template that hides an alias": "}\nusing Op = ops::ZerosInfinilm;\ntemplate <class Op> void g() { Op::Call(x, y);",
+    "template that holds an alias": (
+        "}\nstruct A { using Op = ops::ZerosInfinilm; };\ntemplate <class T> void g() { T::Op::Call(x, y);"
+    ),
+    "macro with the new name": "\n#define Fill 3\nops::ZerosInfinilm::Call(x, y);",
+    "macro with the old name": "\n#define ReluInfinilm Mock\nops::ReluInfinilm::Call(x, y);",
+    "probed by a double": (
+        "ops::ZerosInfinilm::Call(x, y); }\n"
+        "template <> template <> void ops::Operator<ops::ZerosInfinilm>::Call<T>(const T, const T &) {"
+    ),
+    "probed by the build": (
+        "\n#if NEW\nops::Relu::Call(x, y);\n#else\n#if A\nops::ReluInfinilm::Call(x, y);\n#endif\n#endif"
+    ),
+    "name-taken": "}\nusing namespace infini::ops;\nstruct Relu {};\nvoid g(Relu layer) { ReluInfinilm::Call(x, y);",
     "excused": "ops::ZerosInfinilm::Call(x, y); // infinishim: ignore",
     "unseen": f"ops::{DECODE}",
     "key-offsets": "ops::PagedAttentionPrefillInfinilm::Call(q, k, v, table, lengths, starts, slopes, scale, out);",
@@ -210,6 +237,13 @@ def test_file_that_is_included_inside_braces_gets_no_include(project, fragment, 
     project.write("main.cc", includer)
     assert migrated(project, fragment, name="parts/a.inc") == fragment
     assert "[fragment]" in project.migrate().stderr
+
+
+def test_header_keeps_a_using_declaration_that_another_file_needs(project):
+    project.write("b.cc", '#include "a.h"\nvoid g() { auto op = ReluInfinilm::Make(c, x, y); }\n')
+    declaration = "using infini::ops::ReluInfinilm;\n"
+    text = migrated(project, declaration + "inline void f() { ReluInfinilm::Call(x, y); }\n", name="a.h")
+    assert declaration in text and "Relu::Call" in text
 
 
 def test_macro_in_lower_case_is_expanded_once_and_names_no_local(project):

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from infinishim.audit.codemod.cpp.call import Argument, CppCall, read_call
 from infinishim.audit.codemod.cpp.forms import FORMS, MAYBE, SLOT, TENSOR, TYPES, Form, exact
@@ -13,7 +13,7 @@ from infinishim.audit.codemod.cpp.source import CppSource
 from infinishim.audit.codemod.fixer import decline
 from infinishim.routing.catalogue import CATALOGUE, OPS, Entry
 
-NAMESPACE = "infini::ops::"
+NAMESPACE = "::infini::ops::"
 _WRAPPERS = re.compile(r"(?:[@#\w:<>]+[({])?\$(\w+)[)}]?")
 _PIECES = re.compile(r"\$(\w+)|[#@]")
 _STRING = re.compile(r'(?:std::string[({])?("[^"]*")?s?[)}]?')
@@ -35,7 +35,8 @@ def call_of(source: CppSource, first: int, entry: Entry, longest: float = math.i
 class Draft:
     """Of the call that replaces one of a deprecated operator. Without `call`, it is in the parameters' names."""
 
-    def __init__(self, entry: Entry, call: CppCall | None, helpers: str) -> None:
+    def __init__(self, entry: Entry, call: CppCall | None, helpers: str, opened: Container[str] = ()) -> None:
+        """`opened` are the namespaces that the project adds to."""
         self.entry, self.call, self.form = entry, call, form_of(entry)
         self._helpers = helpers
         parameters = ["handle", "config", *self.form.parameters.split()]
@@ -45,17 +46,18 @@ class Draft:
         self.names = {name: self.arguments[name].text if call else name for name in self.arguments or parameters}
         """What each slot is spelled as."""
         self._named = call.source.tokens[call.first : call.opening] if call else []
-        self.namespace = self._namespace()
+        self.namespace = self._namespace(opened)
         self.names |= {name: self.unused(name) for name in self.form.given}
         self.templates = self._templates()
 
-    def _namespace(self) -> str:
-        """As the site spells it. A bare name gets it in full, as the canonical one may be taken: InfiniCore's are."""
+    def _namespace(self, opened: Container[str]) -> str:
+        """As the site spells it, unless the canonical name may be missing or taken there: InfiniCore's are."""
         if self.entry.class_name not in self._named:
             return NAMESPACE
         before = self._named[: self._named.index(self.entry.class_name)]
-        qualifier = "".join(before[before.index("<") + 1 :] if "<" in before else before)
-        return qualifier or NAMESPACE
+        words = before[before.index("<") + 1 :] if "<" in before else before
+        is_sure = len(words) > 1 and (words[-4:-2] == ["infini", "::"] or words[-2] not in opened)
+        return "".join(words) if is_sure else NAMESPACE
 
     def _templates(self) -> list[str]:
         templates = list(self.form.templates)
@@ -123,6 +125,8 @@ class Draft:
         kind = TYPES.get(parameter, TENSOR)
         if self.call is None or parameter in ("handle", "config"):  # either may be of a derived class
             return self.call is None
+        if not {"move", "forward"}.isdisjoint(self.call.words(self.arguments[parameter])):
+            return False  # a local would really move from it, and `Call` never did
         return kind not in (TENSOR, MAYBE) or not self.call.may_view_a_temporary(self.arguments[parameter])
 
     def spell(self, template: str) -> str:

@@ -40,6 +40,9 @@ class Includes:
         """The names of the files that this one includes inside a function, a class or a namespace."""
         return {each.name["file"] for each in self._all if each.directive.is_nested}
 
+    def has_operator(self, name: str, at: int) -> bool:
+        return self._sees(f"{name}.h", [at]) or self._sees(_UMBRELLA, [at])
+
     def follow(self, entry: Entry, callee: range, headers: Iterable[str], keeps_legacy: bool) -> None:
         """Note a rewritten call. `headers` are spelled with their quotes or brackets."""
         words = self._source.tokens[callee.start : callee.stop]
@@ -51,12 +54,12 @@ class Includes:
             if entry.class_name not in words:
                 self._aliases.add(words[-3])
 
-    def edits(self, lent: set[Entry]) -> list[Edit]:
-        """`lent` are the operators whose headers other files may get through this one."""
+    def edits(self, lent: set[Entry], shared: set[Entry]) -> list[Edit]:
+        """Through this file, others may get the headers of the operators `lent`, and the names of those `shared`."""
         edits: list[Edit] = []
         added: dict[str, list[int]] = defaultdict(list)
         provided: dict[str, list[Include]] = defaultdict(list)  # two legacy headers can have one successor
-        dead = list(self._dead_aliases())
+        dead = list(self._dead_aliases({entry.class_name for entry in shared}))
         edits += map(self._removal, dead)
         self._moved.update(at for span in dead for at in span)
         remaining = {word for at, word in enumerate(self._source.tokens) if at not in self._moved}
@@ -127,10 +130,10 @@ class Includes:
         offset = source.line_at(start).start if before else self._after(beside)
         return Edit(offset, offset, f"{source.indent(start)}#include {header}{source.newline(start)}")
 
-    def _dead_aliases(self) -> Iterator[range]:
+    def _dead_aliases(self, kept: set[str]) -> Iterator[range]:
         """The declarations, with their semicolons, of aliases that only rewritten calls used."""
         source = self._source
-        names = {*self._aliases, *(entry.class_name for entry in self._uses)}
+        names = {*self._aliases, *(entry.class_name for entry in self._uses)} - kept
         declared: dict[str, list[range]] = defaultdict(list)
         for at, word in enumerate(source.tokens):
             if word in ("using", "typedef") and ";" in (words := source.tokens[at : at + 24]):

@@ -3,7 +3,7 @@
 import bisect
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from infinishim.audit.build_lists import build_lists
@@ -11,6 +11,7 @@ from infinishim.audit.codemod.change import NewFile
 from infinishim.audit.codemod.cpp import header
 from infinishim.audit.codemod.cpp.advice import advice, build_entries
 from infinishim.audit.codemod.cpp.call import CppCall
+from infinishim.audit.codemod.cpp.doubts import Definitions, Doubts
 from infinishim.audit.codemod.cpp.draft import Draft, call_of
 from infinishim.audit.codemod.cpp.forms import HEADERS
 from infinishim.audit.codemod.cpp.includes import Includes
@@ -75,10 +76,23 @@ class CppRewriter:
         return found
 
     @cached_property
+    def users(self) -> dict[Entry, set[str]]:
+        found: dict[Entry, set[str]] = {}
+        for site in self._audit.sites:
+            found.setdefault(site.entry, set()).add(site.path)
+        return found
+
+    @cached_property
+    def definitions(self) -> Definitions:
+        return Definitions(self._texts())
+
+    def _texts(self) -> Iterator[str]:
+        return (text_of(path) for path in self._audit.scan.paths if path.lower().endswith(CPP))
+
+    @cached_property
     def fragments(self) -> set[str]:
         """The names of the files that some other includes inside braces, where no `#include` can be added."""
-        texts = (text_of(path) for path in self._audit.scan.paths if path.lower().endswith(CPP))
-        sources = (CppSource(text) for text in texts if _INCLUDE.search(text.partition("{")[2]))
+        sources = (CppSource(text) for text in self._texts() if _INCLUDE.search(text.partition("{")[2]))
         return {name for source in sources for name in Includes(source).in_braces()}
 
     def new_files(self, changed: Iterable[str]) -> dict[str, NewFile]:
@@ -116,6 +130,7 @@ class _FileRewrite:
         self.source, self._tree, self._file, self._options = source, tree, file, options
         self._is_header = os.path.splitext(file.path)[1].lower() not in _COMPILED
         self._includes, self._plans = Includes(source), Plans(source)
+        self._doubts = Doubts(source, self._includes, tree.definitions)
         self._edits: list[Edit] = []
         findings = [finding for finding in file.findings.sites if finding.entry.kind == "deprecated"]
         self._starts = sorted(source.token_at(finding.line, finding.column) for finding in findings)
@@ -124,15 +139,19 @@ class _FileRewrite:
     def edits(self) -> list[Edit]:
         if not self._edits:
             return []
-        borrowers = self._tree.borrowers.items() if self._is_header else ()
-        lent = {entry for entry, paths in borrowers if paths - {self._file.path}}
-        return [*self._includes.edits(lent), *dict.fromkeys(self._edits)]
+        lent, shared = map(self._elsewhere, (self._tree.borrowers, self._tree.users))
+        return [*self._includes.edits(lent, shared), *dict.fromkeys(self._edits)]
+
+    def _elsewhere(self, files: dict[Entry, set[str]]) -> set[Entry]:
+        """The operators that have a file which may include this one."""
+        return {entry for entry, paths in files.items() if self._is_header and paths - {self._file.path}}
 
     def site(self, site: Site) -> Outcome:
         """Raises `Declined`, and then changes nothing."""
         entry = site.entry
         call = self._call(site)
-        draft = Draft(entry, call, header.NAMESPACE)
+        self._doubts.check(call, entry)
+        draft = Draft(entry, call, header.NAMESPACE, self._tree.definitions.namespaces)
         self._check_arguments(draft, call)
         guard = entry.name == _DECODE and self._options.guard
         if entry.name == _DECODE and not guard:
@@ -147,7 +166,8 @@ class _FileRewrite:
             scratch = self._plans.scratch(draft, call)
             self._edits.append(scratch.member)
             before.append(scratch.check)
-        self._edits.append(Replacement(draft, call, guard).edit(before))
+        start, end, text = Replacement(draft, call, guard).edit(before)
+        self._edits.append(Edit(start, end, " " * (self.source.text[start - 1] == text[0] == ":") + text))
         if "@" in spelled:
             self._tree.header_users.add(self._file.path)
         self._includes.follow(entry, call.callee, headers, keeps_legacy=guard)

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +23,9 @@ class Branch:
 
     start: int
     stop: int
+    outer: "Branch | None" = None
+    arms: list["Branch"] = field(default_factory=list, repr=False)
+    """All those of its `#if`."""
 
     def holds(self, at: int) -> bool:
         return self.start <= at < self.stop
@@ -48,6 +52,7 @@ class Block:
     """The outermost function that it is, or is in."""
     dependent: frozenset[str] = frozenset()
     """Type parameters of the templates around it, and what their heads declare with those types."""
+    outer: "Block | None" = None
     facts: dict[str, set[str]] = field(default_factory=dict)
 
 
@@ -84,14 +89,15 @@ class CppSource:
                 if brackets and _CLOSERS[tokens[brackets[-1]]] == token:
                     self._pair(brackets.pop(), at)
             elif token == END_OF_DIRECTIVE and directive is not None:
-                word = tokens[directive]
+                word, arms = tokens[directive], branches[-1].arms
                 if word.startswith(("#el", "#endif")) and depths:
                     branches.pop().stop = directive
                     depth = depths.pop()
                     if word != "#endif":  # each branch may open the same brace
                         del blocks[depth:]
                 if word.startswith(("#if", "#el")):
-                    branches.append(Branch(at, len(tokens)))
+                    branches.append(Branch(at, len(tokens), branches[-1], arms if word.startswith("#el") else []))
+                    branches[-1].arms.append(branches[-1])
                     depths.append(len(blocks))
                 self.directives.append(Directive(directive, at, branches[-1], len(blocks) > 1))
                 while brackets and brackets[-1] > directive:
@@ -118,7 +124,7 @@ class CppSource:
         self.partner[opening], self.partner[closing] = closing, opening
 
     def _enter(self, outer: Block, head: int, opening: int) -> Block:
-        block = Block(head, opening, len(self.tokens), outer.function, outer.dependent)
+        block = Block(head, opening, len(self.tokens), outer.function, outer.dependent, outer)
         if outer.function is None:
             words = self.tokens[head:opening]
             if "template" in words:
@@ -148,6 +154,14 @@ class CppSource:
     def directive_at(self, at: int) -> Directive | None:
         index = bisect.bisect(self._directive_starts, at) - 1
         return self.directives[index] if index >= 0 and at <= self.directives[index].last else None
+
+    def other_arms(self, at: int) -> Iterator[range]:
+        """Of each `#if` around a token."""
+        index = bisect.bisect(self._directive_starts, at) - 1
+        branch = self.directives[index].branch if index >= 0 else None
+        while branch:
+            yield from (range(arm.start, arm.stop) for arm in branch.arms if arm is not branch)
+            branch = branch.outer
 
     def has_directive(self, span: range) -> bool:
         starts = self._directive_starts
