@@ -9,7 +9,7 @@ from infinishim.routing.route import Route
 _TWO_TABLES = Reason(
     "rotary-tables",
     "sin_table and cos_table are separate arguments; needs one table with the cosines first",
-    "build torch.cat([cos_table, sin_table], -1) once, and call rotary_embedding with the opposite is_neox",
+    "join each row of cos_table and then of sin_table once, and call rotary_embedding with the opposite is_neox",
 )
 
 
