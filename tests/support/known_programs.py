@@ -17,6 +17,8 @@ pos, sin, cos = torch.tensor([2, 0, 1]), *torch.randn(2, 3, 2)
 DECODE = "ops.paged_attention_infinilm(q, kc, vc, table, lens, None, 0.3, out)"
 CORE_DECODE = "infinicore.paged_attention(q, kc, vc, table, lens"
 RELU = "ops.relu_infinilm(x, y)"
+BROADCAST = "ops.rearrange_infinilm(x[0], y)"
+WRITE = "ops.paged_caching_infinilm(q[:, :1], q[:, 1:], torch.arange(2), kc, vc)"
 OLD_BUILD = "with mock.patch.dict(vars(infini.ops)):\n del vars(infini.ops)['relu']  # infinishim: ignore\n layers.f()"
 
 
@@ -86,6 +88,30 @@ MOVED = {
     ),
     "a caller that catches what no operator raises": files(
         f"def f():\n {DECODE}", "with contextlib.suppress(KeyboardInterrupt):\n layers.f()"
+    ),
+    "a result that the program lets go of": files(
+        f"import weakref\ndef f():\n r = {CORE_DECODE})  # why\n r = weakref.ref(r)\n log.see('held', r())\nf()"
+    ),
+    "an argument that the program never kept": files(
+        "import weakref\nmade = weakref.WeakValueDictionary()\n"
+        f"{DECODE.replace('kc', 'made.setdefault(0, kc.clone())')}\nlog.see('held', len(made))"
+    ),
+    "a property that changes an earlier argument": files(
+        "class Step:\n @property\n def out(self):\n  lens.sub_(1)\n  return out\nstep = Step()\n"
+        + DECODE.replace("out", "step.out")
+    ),
+    "a global that another module rebinds meanwhile": files(
+        f"def f(g):\n {DECODE.replace('out', 'g()')}",
+        "def g():\n layers.q = -layers.q\n return layers.out\nlayers.f(g)",
+    ),
+    "a global that another module adds under the new name": files(
+        "def f():\n relu_infinilm(x, y)", "layers.relu = 3\nlayers.f()", "from infini.ops import relu_infinilm"
+    ),
+    "a context manager that only cleans up": files(
+        f"@contextlib.contextmanager\ndef timed():\n try: yield\n finally: log.see('done')\nwith timed():\n {DECODE}"
+    ),
+    "a lookup by a computed name elsewhere": files(
+        RELU, "for name in ['sigmoid']:\n getattr(infini.ops, name + '_infinilm')(layers.x, layers.x)"
     ),
     "a policy that also names the plain provider": files(
         f"from infinishim.routing import policy\nwith policy(providers=['fa2', 'sdpa']):\n {DECODE}"
@@ -172,4 +198,40 @@ DECLINED = {
         "tensor-type",
         files(f"class Buffer:\n def data_ptr(self): ...\n{DECODE}"),
     ),
+    "torch is deleted": ("name-taken", files(f"def f():\n {WRITE}\nf(); del torch")),
+    "torch is patched": ("name-taken", files(f"def f():\n {WRITE}\nf()", "mock.patch('layers.torch')")),
 }
+
+_PATCHES = {
+    "a constant and a name": "HOME = 'infini.ops.'\nwith mock.patch(HOME + 'relu_infinilm'):\n layers.f()",
+    "a constant and the new name": "HOME = 'infini.ops'\nwith mock.patch(f'{HOME}.relu'):\n layers.f()",
+    "a joined name": "with mock.patch('.'.join(['infini.ops', 'relu' + '_infinilm'])):\n layers.f()",
+    "a computed target": "def fake(at, op): return mock.patch(f'{at}.{op}_infinilm')\nfake('infini.ops', 'relu')",
+    "the function's globals": "with mock.patch.dict(layers.f.__globals__, ops=mock.Mock()):\n layers.f()",
+    "a helper of the project": "def swap(*args): setattr(*args)\nswap(layers, 'ops', mock.Mock())\nlayers.f()",
+}
+_CATCH = "except Exception: log.see('caught')"
+_HANDLERS = {
+    "a decorator": files(
+        f"def safe(f):\n def run():\n  try: f()\n  {_CATCH}\n return run\n@safe\ndef f():\n {BROADCAST}\nf()"
+    ),
+    "a generator's context": files(
+        f"@contextlib.contextmanager\ndef safe():\n try: yield\n {_CATCH}\nwith safe():\n {BROADCAST}"
+    ),
+    "a class's context": files(
+        f"class Safe(contextlib.nullcontext):\n def __exit__(self, *error): return True\nwith Safe():\n {BROADCAST}"
+    ),
+    "a return in finally": files(f"def f():\n try:\n  {BROADCAST}\n finally:\n  return\nf()"),
+    "the caller of a layer": files(
+        f"class Layer(torch.nn.Module):\n def forward(self):\n  {BROADCAST}",
+        f"model = layers.Layer().eval()\n{raising('model()')}",
+    ),
+    "the maker of an object": files(f"class Layer:\n def __init__(self):\n  {BROADCAST}", raising("layers.Layer()")),
+    "a caller by another name": files(f"def f():\n {BROADCAST}", f"from layers import f as g\n{raising('g()')}"),
+    "assertRaises": files(
+        f"def f():\n {BROADCAST}", "import unittest\nunittest.TestCase().assertRaises(Exception, layers.f)"
+    ),
+    "an importer": files(BROADCAST) | {"main.py": f"from log import log\n{raising('import layers')}"},
+}
+DECLINED |= {f"a patch through {how}": ("probed", files(f"def f():\n {RELU}", main)) for how, main in _PATCHES.items()}
+DECLINED |= {f"an error that {who} catches": ("handled", each) for who, each in _HANDLERS.items()}

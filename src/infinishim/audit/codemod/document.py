@@ -90,11 +90,6 @@ class Document:
         return next((line[len(line.rstrip("\r\n")) :] for line in lines if line[-1] in "\r\n"), "\n")
 
     @cached_property
-    def shared(self) -> set[str]:
-        """The names that are declared global or nonlocal, and that any call may therefore rebind."""
-        return {name for scope in self.scan.names.scopes for name in scope.owners}
-
-    @cached_property
     def step(self) -> str:
         """One level of indentation."""
         bodies = (getattr(node, "body", None) for node in self.scan.tree.body)

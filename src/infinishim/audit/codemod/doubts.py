@@ -11,8 +11,11 @@ from infinishim.audit.codemod.fixer import Declined, decline
 from infinishim.audit.codemod.handlers import (
     BROAD_ERRORS,
     UNRELATED_ERRORS,
+    definition_around,
     errors_caught,
-    function_around,
+    managers_around,
+    names_that_run,
+    words_of_call,
 )
 from infinishim.audit.codemod.tree import Place, Tree
 from infinishim.audit.model import shown
@@ -22,6 +25,7 @@ from infinishim.audit.scan.spellings import MODULES, SHIM
 from infinishim.routing.catalogue import Entry
 
 _MISSING_NAME = frozenset({"AttributeError", "NameError"})
+_METADATA = frozenset({"shape", "dtype", "device", "ndim"})
 _DEPRECATIONS = frozenset({"Warning", "DeprecationWarning", "InfiniLMDeprecationWarning", "LegacyFallbackWarning"})
 
 
@@ -63,6 +67,29 @@ class Doubts:
                 "remove this branch when no build needs it or, if it is none, add `# infinishim: ignore` to that line",
             )
 
+    def check_torch(self) -> None:
+        """For a rewrite that names torch where the legacy call did not."""
+        if ast.Del in self._odd_bindings.get("torch", ()):
+            raise decline("name-taken", "the name torch is deleted; needs to stay")
+        if place := self._tree.replacer(self._path, "torch"):
+            raise decline("name-taken", f"{self._where(place)} replaces this module's torch; needs the real one")
+
+    def may_write(self, argument: ast.expr) -> bool:
+        """Whether it holds a call, an await or one of the project's properties, any of which may change a tensor."""
+        return any(
+            isinstance(each, ast.Call | ast.Await)
+            or (isinstance(each, ast.Attribute) and each.attr not in _METADATA and self._tree.is_method(each.attr))
+            for each in ast.walk(argument)
+        )
+
+    def may_be_rebound(self, argument: ast.expr) -> bool:
+        """Whether it is a name that any call may give another value."""
+        if not isinstance(argument, ast.Name):
+            return False
+        is_global = self._owner(argument) is self._names.module
+        is_shared = not self._odd_bindings.get(argument.id, set()).isdisjoint((ast.Global, ast.Nonlocal))
+        return is_shared or (is_global and self._tree.replacer(self._path, argument.id) is not None)
+
     def check_errors(self, call: ast.Call, forgives: bool) -> None:
         """For a rewrite under which a call that is wrong may fail in another way or, if it `forgives`, not at all."""
         for error, who in self._catchers(call, ignored_in_callers=() if forgives else BROAD_ERRORS):
@@ -75,10 +102,17 @@ class Doubts:
 
     def _catchers(self, node: ast.AST, ignored_in_callers: Container[str] = ()) -> Iterator[tuple[str, str]]:
         """Each error that is caught around the node, or around a call of its function, and by whom."""
-        for error in sorted(errors_caught(node, self._names.parents)):
+        parents = self._names.parents
+        for error in sorted(errors_caught(node, parents)):
             yield error, "the code around it"
-        if function := function_around(node, self._names.parents):
-            for error, place in sorted(self._tree.trials(self._path, function).items()):
+        for manager in managers_around(node, parents):
+            for error, place in sorted(self._tree.catchers(manager).items()):
+                yield error, f"the context manager at {self._where(place)}"
+        definition = definition_around(node, parents)
+        decorators = [word for each in getattr(definition, "decorator_list", ()) for word in words_of_call(each)]
+        callers = [self._tree.trials(self._path, name) for name in names_that_run(definition, parents)]
+        for caught in (*callers, *map(self._tree.catchers, decorators)):
+            for error, place in sorted(caught.items()):
                 if error not in ignored_in_callers:
                     yield error, f"the caller at {self._where(place)}"
 

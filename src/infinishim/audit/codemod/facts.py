@@ -3,16 +3,23 @@
 import ast
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from infinishim.audit.codemod.document import lines_of, without_numbers
 from infinishim.audit.codemod.handlers import (
     BROAD_ERRORS,
     LOOKUP_ERRORS,
+    definition_around,
     errors_answered,
     errors_caught,
     function_around,
+    names_that_run,
+    swallows_errors,
+    words_of_call,
 )
 from infinishim.audit.scan.findings import EXCUSE, LEGACY
 from infinishim.audit.scan.python import parse
@@ -33,6 +40,8 @@ Key = TypeVar("Key")
 CORE_TENSORS = "infinicore"
 OWN_TENSORS = "data_ptr"
 """Of a class that has only what InfiniOps asks of a tensor. Each kind is a word that its maker holds."""
+
+SUFFIX = "_infinilm"
 
 PACKAGES = MODULES - set(SPELLINGS)
 
@@ -64,7 +73,10 @@ class Facts:
         probed: What it tests for.
         spelled: The deprecated names that it writes down, other than to use the operator.
         attributes: The attributes that it sets, on any object, to something else than a module of operators.
-        tried: For each function that it calls, the errors that it catches around the call.
+        tried: For each function that it calls or hands on, and each module that it imports, the errors that it
+            catches around that.
+        catchers: The errors that each of its decorators and context managers catches.
+        methods: The names of its classes' functions, which may be properties.
         taken: What it reads.
         stars: The last words of the modules that it imports whole.
         imported: Every word of the modules that it imports.
@@ -78,6 +90,8 @@ class Facts:
         self.spelled: dict[str, int] = {}
         self.attributes: dict[str, int] = {}
         self.tried: dict[str, dict[str, int]] = {}
+        self.catchers: dict[str, dict[str, int]] = {}
+        self.methods: set[str] = set()
         self.taken: set[Touch] = set()
         self.stars: set[str] = set()
         self.imported: set[str] = set()
@@ -100,7 +114,9 @@ class _Reader:
         facts, names = self._facts, self._names
         for statement in names.imports:
             spelled = [getattr(statement, "module", None) or "", *(alias.name for alias in statement.names)]
-            facts.imported.update(".".join(spelled).split("."))
+            facts.imported.update(words := ".".join(spelled).split("."))
+            for word in words if (errors := errors_caught(statement, self._parents)) else ():
+                self._note(facts.tried.setdefault(import_of(word), {}), errors, statement)
             if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
                 facts.stars.add((statement.module or "").rpartition(".")[2])
         for module, _, name in (dotted.rpartition(".") for dotted in self._imports):
@@ -113,11 +129,15 @@ class _Reader:
         for node in self._parents:
             if isinstance(node, ast.Call):
                 self._trial(node)
+            elif isinstance(node, ast.Yield):
+                self._catch_for_others([definition_around(node, self._parents)], node)
         for node in self._parents:
             if isinstance(node, ast.Attribute):
                 self._attribute(node)
             elif isinstance(node, ast.Call):
                 self._call(node)
+                if last_word(node.func) == "join":
+                    self._string(node)
             elif isinstance(node, ast.Constant | ast.JoinedStr | ast.BinOp):
                 self._string(node)
             elif isinstance(node, ast.ClassDef):
@@ -135,8 +155,41 @@ class _Reader:
         errors = errors_caught(call, self._parents)
         if errors_answered(call, self._parents) & (LOOKUP_ERRORS | BROAD_ERRORS):
             errors.add(FALLBACK)
-        if errors and (name := last_word(call.func)):
-            self._note(self._facts.tried.setdefault(name, {}), errors, call)
+        tried = [(word, errors) for word in words_of_call(call.func)]
+        if call.args:  # a function may be among them
+            around = errors_caught(call.args[-1], self._parents)
+            tried += [(last_word(arg), around) for arg in call.args]
+        for word, caught in tried:
+            for name in (word, *self._sources.get(word, ())) if word and caught else ():
+                self._note(self._facts.tried.setdefault(name, {}), caught, call)
+        if errors and isinstance(call.func, ast.Name):
+            functions = list(self._definitions_around(call))
+            parameters = (each for function in functions for each in ast.walk(function.args))
+            if any(getattr(each, "arg", None) == call.func.id for each in parameters):
+                self._catch_for_others(functions, call)
+
+    def _definitions_around(self, node: ast.AST) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef]:
+        while node in self._parents:
+            if isinstance(node := self._parents[node], ast.FunctionDef | ast.AsyncFunctionDef):
+                yield node
+
+    def _catch_for_others(self, functions: Iterable[ast.AST], node: ast.AST) -> None:
+        """These functions run other code at `node`."""
+        errors = errors_caught(node, self._parents)
+        for name in (name for each in functions if errors for name in names_that_run(each, self._parents)):
+            self._note(self._facts.catchers.setdefault(name, {}), errors, node)
+
+    @cached_property
+    def _sources(self) -> dict[str, set[str]]:
+        """The names of what each name or attribute is given, as `Model` for `self.model = Model()`."""
+        sources = defaultdict(set)
+        for node in self._parents:
+            if isinstance(node, ast.alias) and node.asname:
+                sources[node.asname].add(node.name)
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                for target in self._targets(node.value):
+                    sources[target].update(words_of_call(node.value))
+        return sources
 
     def _may_be_missing(self, node: ast.AST) -> bool:
         by_callers = self._facts.tried.get(function_around(node, self._parents), ())
@@ -163,7 +216,7 @@ class _Reader:
             return set()
         if isinstance(node, ast.Subscript):  # as of sys.modules
             node = node.slice
-        if (text := _template(node)) != ANY:
+        if (text := _template(node, self._constants)) != ANY:
             return {text.rpartition(".")[2].replace(ANY, UNKNOWN)}
         owners = set()
         for dotted in self._dotted(node):
@@ -179,11 +232,14 @@ class _Reader:
         if not isinstance(node.ctx, ast.Load):
             self._note(facts.replaced, [Touch(owner, node.attr) for owner in self._owners(node.value)], node)
             self._note(facts.spelled, _DEPRECATED & {node.attr}, node)
+            facts.taken.update(Touch(owner, node.attr) for owner in self._owners(node.value))
             if not self._is_given_a_package(node):
                 self._note(facts.attributes, [node.attr], node)
             return
         if node.attr == "__dict__":
             self._namespace(node, self._owners(node.value))
+        elif node.attr == "__globals__":
+            self._namespace(node, {UNKNOWN})
         for dotted in self._dotted(node.value):
             if dotted not in MODULES:
                 facts.taken.add(Touch(dotted.rpartition(".")[2] or UNKNOWN, node.attr))
@@ -203,6 +259,9 @@ class _Reader:
         for statement in node.body:
             if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 self._note(self._facts.attributes, [statement.name], statement)
+                self._facts.methods.add(statement.name)
+                if not isinstance(statement, ast.ClassDef) and swallows_errors(statement):
+                    self._note(self._facts.catchers.setdefault(node.name, {}), ["BaseException"], statement)
                 if statement.name == OWN_TENSORS and "Tensor" not in map(last_word, node.bases):
                     self._facts.tensors.add(OWN_TENSORS)
                 continue
@@ -234,9 +293,11 @@ class _Reader:
             self._replace(self._owners(args[0]), [_name(args[1])], call)
         elif verb not in _READERS and verb not in _WRITERS:
             for at, arg in enumerate([*call.args, *given.values()]):
-                if isinstance(arg, ast.Name | ast.Attribute) and (packages := self._dotted(arg) & PACKAGES):
+                if isinstance(arg, ast.Name | ast.Attribute):
                     name = _name(call.args[at + 1]) if at + 1 < len(call.args) else ANY
-                    self._replace([each.rpartition(".")[2] for each in packages], [name], call)
+                    modules = self._dotted(arg) & PACKAGES if name == ANY else self._dotted(arg) - {""}
+                    if modules:
+                        self._replace([each.rpartition(".")[2] for each in modules], [name], call)
 
     def _namespace(self, node: ast.AST, owners: set[str]) -> None:
         """`node` is the dictionary of these owners' members."""
@@ -255,8 +316,15 @@ class _Reader:
 
     def _string(self, node: ast.expr) -> None:
         parent = self._parents[node]
-        if isinstance(parent, ast.JoinedStr | ast.BinOp | ast.Expr) or (text := _template(node)) == ANY:
+        if (
+            isinstance(parent, ast.JoinedStr | ast.BinOp | ast.Expr)
+            or (text := _template(node, self._constants)) == ANY
+        ):
             return
+        last = re.split("[.:]", text)[-1]
+        is_read = isinstance(parent, ast.Call) and last_word(parent.func) in _READERS
+        if ANY in last and last.endswith(SUFFIX) and not is_read:
+            self._note(self._facts.spelled, [name for name in _DEPRECATED if fnmatchcase(name, last)], node)
         if self._runs_strings:
             self._note(self._facts.spelled, _DEPRECATED.intersection(re.findall(r"\w+", text)), node)
         if not _DOTTED.fullmatch(text):
@@ -278,6 +346,19 @@ class _Reader:
             if name in _DEPRECATED and not is_lookup and "__all__" not in self._targets(parent):
                 self._note(self._facts.spelled, [name], node)
 
+    @cached_property
+    def _constants(self) -> dict[str, str]:
+        """The names that are given one string, and nothing else."""
+        values = defaultdict(set)
+        for node in self._parents:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                statement = self._parents[node]
+                value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+                values[node.id].add(_template(value) if value else ANY)
+            elif isinstance(node, ast.arg):
+                values[node.arg].add(ANY)
+        return {name: texts.pop() for name, texts in values.items() if len(texts) == 1}
+
     def _targets(self, value: ast.AST) -> Iterator[str]:
         statement = self._parents.get(value)
         return map(last_word, getattr(statement, "targets", [getattr(statement, "target", value)]))
@@ -287,16 +368,25 @@ def ignored_lines(text: str) -> set[int]:
     return {number for number, line in enumerate(lines_of(text), 1) if EXCUSE.search(line)}
 
 
-def _template(node: ast.AST) -> str:
+def import_of(module: str) -> str:
+    """Stands for a module's top level among the names of functions."""
+    return f"import {module}"
+
+
+def _template(node: ast.AST, constants: Mapping[str, str] = {}) -> str:
     """The string that an expression builds, with `ANY` for each part that is computed."""
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         return re.sub(r"\{\w*\}|%s", ANY, node.value)
+    if isinstance(node, ast.Name):
+        return constants.get(node.id, ANY)
     parts: list[ast.expr] = []
     if isinstance(node, ast.JoinedStr):
-        parts = node.values
+        parts = [each.value if isinstance(each, ast.FormattedValue) else each for each in node.values]
+    elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "join" and node.args:
+        parts = [part for each in getattr(node.args[0], "elts", ()) for part in (node.func.value, each)][1:]
     elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mod):
         parts = [node.left, node.right] if isinstance(node.op, ast.Add) else [node.left]
-    return re.sub(r"\*+", ANY, "".join(map(_template, parts))) or ANY
+    return re.sub(r"\*+", ANY, "".join(_template(part, constants) for part in parts)) or ANY
 
 
 def _name(node: ast.AST) -> str:

@@ -54,11 +54,6 @@ class Arg(NamedTuple):
         """Whether it may be evaluated twice, never or out of turn. An attribute may be a property, so is not."""
         return isinstance(self.node, ast.Name) or self.value is not UNKNOWN
 
-    @property
-    def runs_code(self) -> bool:
-        """Whether it holds a call or an await, either of which may write to a tensor or rebind a name."""
-        return self.node is not None and any(isinstance(each, ast.Call | ast.Await) for each in ast.walk(self.node))
-
 
 def default(text: str) -> Arg:
     return Arg("", default=text)
@@ -74,6 +69,8 @@ class Canonical:
     """How many of the first stand in their canonical places, and read well without a name."""
     made: dict[str, str] = field(default_factory=dict)
     """Locals to assign first."""
+    trivial: tuple[str, ...] = ()
+    """Those of them that hold no memory worth freeing."""
     after: tuple[str, ...] = ()
     """Statements to run last."""
     helper: str = ""

@@ -20,6 +20,8 @@ UNRELATED_ERRORS = frozenset(
 BROAD_ERRORS = frozenset({"Exception", "BaseException"})
 
 _CATCHERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_JUMPS = (ast.Return, ast.Break, ast.Continue)
+_RUN_BY_THE_CLASS_NAME = frozenset({"__new__", "__init__", "__post_init__", "__call__", "forward"})
 _LISTENERS = ("warns", "deprecated_call", "assertWarns", "assertWarnsRegex")
 
 
@@ -30,10 +32,45 @@ def ancestry(node: ast.AST, parents: Parents) -> Iterator[tuple[ast.AST, ast.AST
         node = parents[node]
 
 
+def definition_around(node: ast.AST, parents: Parents) -> ast.AST:
+    """A function, or else the module."""
+    return [node, *(parent for _, parent in ancestry(node, parents))][-1]
+
+
 def function_around(node: ast.AST, parents: Parents) -> str:
     """Its name; empty at the top level."""
-    outermost = [node, *(parent for _, parent in ancestry(node, parents))][-1]
-    return getattr(outermost, "name", "")
+    return getattr(definition_around(node, parents), "name", "")
+
+
+def names_that_run(definition: ast.AST, parents: Parents) -> list[str]:
+    """A function's own, and that of its class if making or calling an object runs it."""
+    name, owner = getattr(definition, "name", ""), parents.get(definition)
+    return [name, owner.name] if isinstance(owner, ast.ClassDef) and name in _RUN_BY_THE_CLASS_NAME else [name]
+
+
+def words_of_call(node: ast.AST) -> Iterator[str]:
+    """The names that make the value of `Model(size).eval()`, `safely(ValueError)` or `self.layer`."""
+    while isinstance(node, ast.Call):
+        node = node.func
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Call):
+            yield node.attr
+            node = node.value
+    yield from filter(None, [last_word(node)])
+
+
+def managers_around(node: ast.AST, parents: Parents) -> Iterator[str]:
+    """The names of the context managers."""
+    for child, parent in ancestry(node, parents):
+        if isinstance(parent, ast.With | ast.AsyncWith) and isinstance(child, ast.stmt):
+            yield from (word for item in parent.items for word in words_of_call(item.context_expr))
+
+
+def swallows_errors(method: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether this is an `__exit__` that may return something true."""
+    values = (each.value for each in ast.walk(method) if isinstance(each, ast.Return) and each.value)
+    return method.name in ("__exit__", "__aexit__") and any(
+        not isinstance(value, ast.Constant) or value.value for value in values
+    )
 
 
 def is_within(child: ast.AST, block: list[ast.stmt]) -> bool:
@@ -53,6 +90,7 @@ def errors_caught(node: ast.AST, parents: Parents) -> set[str]:
     for child, parent in ancestry(node, parents):
         if hasattr(parent, "handlers") and is_within(child, parent.body):  # type: ignore[attr-defined]
             kinds += [handler.type for handler in parent.handlers if not _only_cleans_up(handler)]
+            kinds += [None] * any(map(_jumps, getattr(parent, "finalbody", ())))
         elif isinstance(parent, ast.With | ast.AsyncWith) and isinstance(child, ast.stmt):
             calls = [item.context_expr for item in parent.items if isinstance(item.context_expr, ast.Call)]
             kinds += [arg for call in calls if last_word(call.func) in _CATCHERS for arg in call.args]
@@ -81,4 +119,8 @@ def _only_cleans_up(handler: ast.ExceptHandler) -> bool:
     last = handler.body[-1]
     is_broad = handler.type is None or last_word(handler.type) in BROAD_ERRORS
     raises_again = is_broad and not handler.name and isinstance(last, ast.Raise) and last.exc is None
-    return raises_again and not any(isinstance(n, ast.Return | ast.Break | ast.Continue) for n in ast.walk(handler))
+    return raises_again and not _jumps(handler)
+
+
+def _jumps(node: ast.AST) -> bool:
+    return any(isinstance(each, _JUMPS) for each in ast.walk(node))

@@ -121,9 +121,11 @@ class Module:
         if not canonical.fails_alike:
             self._doubts.check_errors(call, canonical.forgives)
         notes = [changes and f"results change: {changes}", canonical.note]
-        edit = Renderer(document, call, args, canonical, self._imports.helper(canonical.helper)).edit(callee)
+        helper = self._imports.helper(canonical.helper)
+        edit = Renderer(document, call, args, canonical, helper, self._doubts).edit(callee)
         if canonical.spells("torch."):
             self._imports.check_torch(node)
+            self._doubts.check_torch()
         for builtin in ("len", "int"):
             if canonical.spells(f"{builtin}("):
                 self._imports.check_builtin(builtin, node)

@@ -78,7 +78,7 @@ def paged_caching(*, k: Arg, v: Arg, slot_mapping: Arg, k_cache: Arg, v_cache: A
         "kv_cache_dtype": '"auto"', "key_cache": _token_major(k_cache), "value_cache": _token_major(v_cache),
     }  # fmt: skip
     made = {scale.name: f"{device}.new_empty(1, dtype=torch.float32)"}
-    return Canonical(arguments, positional=3, made=made, uses_torch=True)
+    return Canonical(arguments, positional=3, made=made, trivial=(scale.name,), uses_torch=True)
 
 
 def _dense_layout(call: Call) -> Iterator[Reason]:

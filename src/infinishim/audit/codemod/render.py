@@ -6,9 +6,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 from infinishim.audit.codemod.document import Document, unused_name
+from infinishim.audit.codemod.doubts import Doubts
 from infinishim.audit.codemod.fixer import HELPER, SLOT, Arg, Canonical, decline
 from infinishim.audit.codemod.ordering import arrange
 from infinishim.audit.codemod.outcome import Edit
+from infinishim.audit.scan.python_names import end
 
 _SEES_LOCALS = frozenset({"locals", "vars", "eval", "exec", "dir"})
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.List, ast.Tuple)
@@ -18,7 +20,13 @@ class Renderer:
     """Of one call. `args` are those that the source gives, in its order; `helper` names the rewrite's own function."""
 
     def __init__(
-        self, document: Document, call: ast.Call, args: dict[str, Arg], canonical: Canonical, helper: str
+        self,
+        document: Document,
+        call: ast.Call,
+        args: dict[str, Arg],
+        canonical: Canonical,
+        helper: str,
+        doubts: Doubts,
     ) -> None:
         self._document, self._call, self._helper = document, call, helper
         self._nodes = {name: arg.node for name, arg in args.items() if arg.node}
@@ -31,12 +39,13 @@ class Renderer:
         if self._statement is None and not canonical.after and canonical.result == "None":
             canonical = _without_locals(canonical)
         self._canonical = canonical
-        writers = {name for name, arg in args.items() if arg.runs_code}
+        writers = {name for name, node in self._nodes.items() if doubts.may_write(node)}
         any_runs = not all(arg.is_inert or not arg.node for arg in args.values())
         active = [
             name
-            for name, arg in args.items()
-            if name not in canonical.resolved and (not arg.is_inert or (any_runs and self._may_be_rebound(arg)))
+            for name, node in self._nodes.items()
+            if name not in canonical.resolved
+            and (not args[name].is_inert or (any_runs and doubts.may_be_rebound(node)))
         ]
         self._hoisted, self._order = arrange(canonical, active, writers)
         self._returns = canonical.result != "None" or canonical.returns
@@ -59,9 +68,6 @@ class Renderer:
         ):
             return False
         return isinstance(scope, ast.Module) or _SEES_LOCALS.isdisjoint(document.identifiers(scope))
-
-    def _may_be_rebound(self, arg: Arg) -> bool:
-        return getattr(arg.node, "id", None) in self._document.shared
 
     def edit(self, callee: str) -> Edit:
         edit = self._edit(callee)
@@ -86,8 +92,20 @@ class Renderer:
             lines += [self._render_call(callee, self._indent), *map(self._fill, canonical.after)]
             if not isinstance(self._statement, ast.Expr) or "#" in head + tail:
                 lines.append(head + self._fill(canonical.result) + tail)
-        gap = self._newline + self._indent if document.begins_a_line(self._statement) else "; "
-        return Edit(first, document.end(self._statement), gap.join(lines))
+        has_a_line, last = document.begins_a_line(self._statement), document.end(self._statement)
+        if held := self._held():
+            for comment in document.comments_in(last, document.after_line(end(self._statement)[0])):
+                if has_a_line and not document.text[last : comment.start].strip():
+                    lines[-1], last = lines[-1] + document.text[last : comment.end], comment.end
+            lines.append(f"del {', '.join(held)}")
+        return Edit(first, last, (self._newline + self._indent if has_a_line else "; ").join(lines))
+
+    def _held(self) -> list[str]:
+        """The new locals that would keep a tensor's memory after the program has let go of it."""
+        last = self._scope.body[-1] if isinstance(self._scope, ast.FunctionDef | ast.AsyncFunctionDef) else None
+        if isinstance(self._statement, ast.Return) or self._statement is last:
+            return []
+        return [local for name, local in self._locals.items() if name not in self._canonical.trivial]
 
     def _name_locals(self) -> dict[str, str]:
         """At the top level they are private, so that no star carries them into another module."""

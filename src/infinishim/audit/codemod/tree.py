@@ -14,7 +14,7 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from infinishim.audit.codemod.facts import ANY, OWN_TENSORS, UNKNOWN, Facts, Touch
+from infinishim.audit.codemod.facts import ANY, OWN_TENSORS, SUFFIX, UNKNOWN, Facts, Touch, import_of
 from infinishim.audit.scan import Scan
 from infinishim.audit.scan.notebook import python_in
 from infinishim.audit.scan.python_text import as_python_reads
@@ -22,7 +22,7 @@ from infinishim.audit.scan.source import UnreadableError
 from infinishim.routing.catalogue import ENTRIES, OPS, Entry
 
 _LIBRARIES = ("infini", "infinicore")
-_TAMPERING = ("setattr", "delattr", "patch", "vars", "__dict__")
+_TAMPERING = ("setattr", "delattr", "patch", "vars", "__dict__", "__globals__")
 _RECORDS_GRAPHS = "start_graph_recording"
 _STAR = re.compile(r"import[\s\\]*\*")
 _TO_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or chr(byte) == "_" else 32 for byte in range(256))
@@ -61,6 +61,9 @@ class Tree:
         self._trials = cache(self._find_trials)
         self.spelling = cache(self._find_spelling)
         self.setter = cache(self._find_setter)
+        self.catchers = cache(self._find_catchers)
+        self.is_method = cache(self._find_method)
+        self.replacer = cache(self._find_replacer)
         self.may_rebind = cache(self._may_rebind)
 
     def is_used(self, path: str, name: str) -> bool:
@@ -91,7 +94,10 @@ class Tree:
         return min(found, default=None)
 
     def trials(self, path: str, function: str) -> dict[str, Place]:
-        """The errors that are caught around calls of a function, in its module and in those that name that module."""
+        """The errors that are caught around calls of a function, in its module and in those that name that module.
+
+        Without a `function`, they are those around imports of the module.
+        """
         own = facts.tried.get(function, {}) if (facts := self._facts(path)) else {}
         return self._trials(stem_of(path), function) | {error: Place(path, line) for error, line in own.items()}
 
@@ -107,7 +113,7 @@ class Tree:
     def _index(self) -> dict[bytes, set[str]]:
         """The files that hold each word that can be asked about."""
         wanted = [*_LIBRARIES, *_TAMPERING, _RECORDS_GRAPHS, OWN_TENSORS, *(entry.name for entry in ENTRIES)]
-        wanted += self._by_stem
+        wanted += ["torch", *self._by_stem]
         wanted += [as_python_reads("\n".join(file.lines)) for file in self._scan.files.values() if file.is_python]
         vocabulary = {word for text in wanted for words in _words(text) for word in words}
         index = defaultdict(set)
@@ -116,6 +122,8 @@ class Tree:
                 text = as_python_reads(python_in(path))
                 for word in {word for words in _words(text) for word in vocabulary.intersection(words)}:
                     index[word].add(path)
+                if SUFFIX in text:
+                    index[SUFFIX.encode()].add(path)
                 if _STAR.search(text):
                     index[ANY.encode()].add(path)
         return index
@@ -157,10 +165,24 @@ class Tree:
 
     def _find_trials(self, stem: str, function: str) -> dict[str, Place]:
         found: dict[str, Place] = {}
-        for path, facts in self._each(self._holding(stem) & self._holding(function)):
-            for error, line in facts.tried.get(function, {}).items() if stem in facts.imported else ():
+        for path, facts in self._each(self._holding(stem) & self._holding(function or stem)):
+            for error, line in (
+                facts.tried.get(function or import_of(stem), {}).items() if stem in facts.imported else ()
+            ):
                 found.setdefault(error, Place(path, line))
         return found
+
+    def _find_catchers(self, name: str) -> dict[str, Place]:
+        """The errors that a decorator or a context manager of this name catches."""
+        each = self._each(self._holding(name))
+        return {error: Place(path, line) for path, f in each for error, line in f.catchers.get(name, {}).items()}
+
+    def _find_method(self, name: str) -> bool:
+        return any(name in facts.methods for _, facts in self._each(self._holding(name)))
+
+    def _find_replacer(self, path: str, name: str) -> Place | None:
+        """Where a global of the module at `path` is assigned, deleted or patched from outside."""
+        return self._neighbours(stem_of(path), name).get(Touch(stem_of(path), name))
 
     def _find_takers(self, stem: str, name: str) -> set[str]:
         keys = {Touch(stem, name), Touch(UNKNOWN, name)}
@@ -172,9 +194,9 @@ class Tree:
 
     def _find_spelling(self, name: str) -> Place | None:
         """Where a deprecated name is written down for some other end than to use the operator."""
-        for path in sorted(self._holding(name)):
+        for path in sorted(self._holding(SUFFIX)):
             facts = self._facts(path)
-            if facts is None or name in facts.spelled:
+            if name in facts.spelled if facts else path in self._holding(name):
                 return Place(path, facts.spelled[name] if facts else 0)
         return None
 
