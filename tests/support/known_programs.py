@@ -221,6 +221,11 @@ _HANDLERS = {
     "a class's context": files(
         f"class Safe(contextlib.nullcontext):\n def __exit__(self, *error): return True\nwith Safe():\n {BROADCAST}"
     ),
+    "a context that is kept": files(f"safe = contextlib.suppress(ValueError)\nwith safe:\n {BROADCAST}"),
+    "a context that is returned": files(
+        f"def safe(): return contextlib.suppress(ValueError)\nwith safe():\n {BROADCAST}"
+    ),
+    "raises with a keyword": files(f"import pytest\nwith pytest.raises(expected_exception=ValueError):\n {BROADCAST}"),
     "a return in finally": files(f"def f():\n try:\n  {BROADCAST}\n finally:\n  return\nf()"),
     "the caller of a layer": files(
         f"class Layer(torch.nn.Module):\n def forward(self):\n  {BROADCAST}",

@@ -16,6 +16,7 @@ from infinishim.audit.codemod.handlers import (
     definition_around,
     errors_answered,
     errors_caught,
+    errors_expected,
     function_around,
     names_that_run,
     swallows_errors,
@@ -155,6 +156,10 @@ class _Reader:
         errors = errors_caught(call, self._parents)
         if errors_answered(call, self._parents) & (LOOKUP_ERRORS | BROAD_ERRORS):
             errors.add(FALLBACK)
+        if expected := errors_expected(call):  # a context manager that is kept, or returned
+            is_returned = isinstance(self._parents[call], ast.Return)
+            for name in filter(None, [function_around(call, self._parents)] if is_returned else self._targets(call)):
+                self._note(self._facts.catchers.setdefault(name, {}), expected, call)
         tried = [(word, errors) for word in words_of_call(call.func)]
         if call.args:  # a function may be among them
             around = errors_caught(call.args[-1], self._parents)

@@ -93,7 +93,7 @@ def errors_caught(node: ast.AST, parents: Parents) -> set[str]:
             kinds += [None] * any(map(_jumps, getattr(parent, "finalbody", ())))
         elif isinstance(parent, ast.With | ast.AsyncWith) and isinstance(child, ast.stmt):
             calls = [item.context_expr for item in parent.items if isinstance(item.context_expr, ast.Call)]
-            kinds += [arg for call in calls if last_word(call.func) in _CATCHERS for arg in call.args]
+            kinds += [kind for call in calls for kind in _expected(call)]
             kinds += [ast.Name("Warning")] * any(map(_collects_warnings, calls))
         elif isinstance(parent, ast.Call) and last_word(parent.func) in _CATCHERS and child is not parent.func:
             kinds += parent.args[:1]
@@ -104,6 +104,16 @@ def errors_answered(node: ast.AST, parents: Parents) -> set[str]:
     """Those whose handlers hold the node."""
     handlers = (parent for _, parent in ancestry(node, parents) if isinstance(parent, ast.ExceptHandler))
     return _named([handler.type for handler in handlers if not _only_cleans_up(handler)])
+
+
+def errors_expected(call: ast.Call) -> set[str]:
+    """By a context manager such as `suppress`, wherever it is entered."""
+    return _named(_expected(call))
+
+
+def _expected(call: ast.Call) -> list[ast.expr | None]:
+    named = (each.value for each in call.keywords if each.arg == "expected_exception")
+    return [*call.args, *named] if last_word(call.func) in _CATCHERS else []
 
 
 def _named(kinds: list[ast.expr | None]) -> set[str]:
