@@ -12,8 +12,8 @@ import triton.language as tl
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 from infinishim.kernels.floats import from_key, to_key
 from infinishim.kernels.sampling.bins import bin_reaching, read_bins, sum_before
-from infinishim.kernels.sampling.limits import share_of, top_k_of, top_p_of
 from infinishim.kernels.sampling.marking import SEARCHES
+from infinishim.kernels.sampling.request import share_of, top_k_of, top_p_of
 from infinishim.kernels.sampling.shortlist import collect, entries_at, find_key, list_marked, nth_with_key, tally, weigh
 from infinishim.kernels.sampling.survey import BINS, FEW, GROUP, lane_maxima, weight_of
 

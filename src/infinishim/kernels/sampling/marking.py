@@ -9,7 +9,7 @@ import triton.language as tl
 
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 from infinishim.kernels.sampling.bins import bin_reaching, lightest, read_bins, sum_before
-from infinishim.kernels.sampling.limits import share_of, top_k_of, top_p_of
+from infinishim.kernels.sampling.request import share_of, top_k_of, top_p_of
 from infinishim.kernels.sampling.shortlist import marks_of
 from infinishim.kernels.sampling.survey import BINS, FEW, GROUP, lane_maxima
 

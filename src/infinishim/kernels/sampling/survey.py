@@ -10,7 +10,7 @@ import triton.language as tl
 
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 from infinishim.kernels.floats import exp
-from infinishim.kernels.sampling.limits import top_k_of
+from infinishim.kernels.sampling.request import top_k_of
 
 GROUP = tl.constexpr(32)
 FEW = tl.constexpr(256)
