@@ -28,7 +28,7 @@ class Selection(NamedTuple):
     refusals: Refusals
 
 
-class _Answer(NamedTuple):
+class _Terms(NamedTuple):
     objections: tuple[Reason, ...] = ()
     costs: tuple[Reason, ...] = ()
     notes: tuple[Reason, ...] = ()
@@ -58,13 +58,17 @@ def select(
             continue
         if name == UPSTREAM and not _upstream_is_there(import_it=bool(named)) and not named:
             continue
-        reasons, costs, notes = _ask(name, implementation, asked, platform, policy) if implementation else _Answer()
+        reasons = _objections(name, implementation, asked, platform, policy) if implementation else ()
         if name == UPSTREAM:
             reasons = _with_upstreams_contract(reasons, operation, platform, policy)
         # Importing a package can take seconds, so it is left alone while the rules refuse anyway.
         if (named or not reasons) and (problem := registry.status(name).problem):
             reasons += (Reason("unavailable", problem, f"install {name}; `infinishim info` has the details"),)
         if reasons or not implementation:
+            refusals[name] = reasons
+            continue
+        reasons, costs, notes = _terms(name, implementation, asked, platform, policy)
+        if reasons:
             refusals[name] = reasons
             continue
         decision = Decision("canonical", name, dict(refusals), costs, notes=notes)
@@ -129,9 +133,11 @@ def _select_for_target(target: Provider, operation: Operation, policy: Policy, s
     refusals: dict[str, tuple[Reason, ...]] = {}
     for provider in candidates:
         if implementation := provider.implementation_of(operation):
-            reasons, costs, _ = _ask(provider.name, implementation, operation, target.platform, policy)
+            reasons = _objections(provider.name, implementation, operation, target.platform, policy)
             if provider.name == UPSTREAM and not reasons:
                 reasons = tuple(infiniops.operator_limits(spelled or operation, target.platform))
+            if not reasons:
+                reasons, costs, _ = _terms(provider.name, implementation, operation, target.platform, policy)
             if not reasons:
                 decision = Decision("canonical", provider.name, dict(refusals), costs)
                 return Selection(_accept(decision, implementation, operation, target.platform), refusals)
@@ -139,22 +145,32 @@ def _select_for_target(target: Provider, operation: Operation, policy: Policy, s
     return Selection(None, refusals)
 
 
-def _ask(
+def _objections(
     name: str, implementation: Implementation, operation: Operation, platform: Platform, policy: Policy
-) -> _Answer:
-    """A provider's objections or, if it has none, its costs and notes. A rule that raises is an objection."""
+) -> tuple[Reason, ...]:
     try:
         reasons = implementation.objections(operation, platform)
-        if policy.finite_cache:
-            reasons = tuple(reason for reason in reasons if reason.code != "nan-leak")
-        if reasons:
-            return _Answer(reasons)
-        notes = () if policy.as_if else apply_rules(implementation.notes, operation, platform)
-        return _Answer((), apply_rules(implementation.costs, operation, platform), notes)
+        return tuple(reason for reason in reasons if not (policy.finite_cache and reason.code == "nan-leak"))
     except Exception as error:
-        problem = f"a rule raised {type(error).__name__}: {error}"
-        report_once(name, problem)
-        return _Answer((Reason("unavailable", problem, f"report this to the authors of {name}"),))
+        return _faulty(name, error)
+
+
+def _terms(
+    name: str, implementation: Implementation, operation: Operation, platform: Platform, policy: Policy
+) -> _Terms:
+    """What an accepted call costs. That can depend on the provider's build, so its package is loaded first."""
+    try:
+        notes = () if policy.as_if else apply_rules(implementation.notes, operation, platform)
+        return _Terms((), apply_rules(implementation.costs, operation, platform), notes)
+    except Exception as error:
+        return _Terms(_faulty(name, error))
+
+
+def _faulty(name: str, error: Exception) -> tuple[Reason, ...]:
+    """A rule that raises is an objection."""
+    problem = f"a rule raised {type(error).__name__}: {error}"
+    report_once(name, problem)
+    return (Reason("unavailable", problem, f"report this to the authors of {name}"),)
 
 
 def _accept(decision: Decision, implementation: Implementation, operation: Operation, platform: Platform) -> Choice:

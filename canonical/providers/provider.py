@@ -29,7 +29,8 @@ class Implementation:
         prepare: Called once per call description that the rules accept. Its result runs each such call,
             and may raise `ProviderRefusedError` before it has written anything.
         rules: A call is accepted if none of them objects. `finite_cache=True` waives "nan-leak".
-        costs: Yield the copies ("copy") and host syncs ("host-sync") that an accepted call makes.
+        costs: Yield the copies ("copy") and host syncs ("host-sync") that an accepted call makes. Unlike the rules,
+            they and the notes are asked after `load`, unless the question is about a target that may be absent.
         options: The fields with a default that `prepare` honours, such as "softcap". A call that uses another is
             refused. Left out, it is those of release 0.1, which the rules must then see to.
         notes: Yield why an accepted call gets a slower kernel than the provider's best. They change no order.

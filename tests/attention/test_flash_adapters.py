@@ -198,10 +198,25 @@ def test_torch_2_12_is_not_taken_for_its_paged_attention(monkeypatch, fresh_rout
     assert "needs 2.13 or later" in registry.status("torch").problem
 
 
-def test_later_fa2_builds_declare_their_sync(monkeypatch):
-    simulators.install_fa2(monkeypatch, version="2.8.4")
-    with only("fa2"):
-        assert [cost.code for cost in explain(*decode_call(Batch([1], [9], page_size=256))).costs] == ["host-sync"]
+@pytest.mark.parametrize("versions", [("2.8.3", "2.8.4"), ("2.8.4", "2.8.3")])
+def test_later_fa2_builds_declare_their_sync_from_the_first_call(versions, monkeypatch):
+    call = decode_call(Batch([1], [9], page_size=256))
+    for version in versions:
+        registry.forget()
+        simulators.install_fa2(monkeypatch, version=version)
+        with policy(providers=["fa2"]):
+            assert [cost.code for cost in explain(*call).costs] == (["host-sync"] if version == "2.8.4" else [])
+
+
+def test_missing_triton_is_no_fault_of_native(monkeypatch):
+    simulators.pretend_hopper(monkeypatch)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setitem(sys.modules, "infinishim.kernels.attention.select", None)
+    monkeypatch.delattr("infinishim.kernels.attention.select", raising=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        refusals = explain(*decode_call(Batch([1], [9]))).refusals
+    assert [reason.message for reason in refusals["native"]] == ["triton is not installed"]
 
 
 @pytest.mark.parametrize(("name", "by_default"), [("fa3", "fa3"), ("torch", "sdpa")])

@@ -29,3 +29,18 @@ def test_refusal_at_run_time_is_no_reason_under_a_policy_that_leaves_the_provide
         run(*call)
     with policy(providers=["fa2"]):
         assert list(explain(*call).refusals) == ["fa2"]
+
+
+@pytest.mark.parametrize("kind", ["costs", "notes"])
+def test_costs_and_notes_are_asked_of_a_loaded_provider_only(kind, fresh_router, monkeypatch):
+    events = []
+
+    def rule(op, platform):
+        events.append(kind)
+        return ()
+
+    plugins.register(monkeypatch, "good", fail, load=lambda: events.append("load") or "1", **{kind: [rule]})
+    plugins.register(monkeypatch, "broken", fail, load=fail, **{kind: [rule]})
+    with policy(providers=["broken", "good"]), pytest.warns(RuntimeWarning, match="broken"):
+        assert explain(*decode_call(Batch([1], [9]))).provider == "good"
+    assert events == ["load", kind]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from importlib.util import find_spec
 
 from infinishim.core.operation import Pool, TritonOperation, do_nothing
 from infinishim.core.platform import Platform
@@ -45,8 +44,6 @@ class Attention(AttentionProblem, TritonOperation):
         return prepare(self, platform)
 
     def triton_notes(self, platform: Platform) -> Iterable[Reason]:
-        if not find_spec("triton"):  # a question about another machine
-            return ()
         from infinishim.kernels.attention.select import notes
 
         return notes(self, platform)
