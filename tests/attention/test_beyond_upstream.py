@@ -248,8 +248,7 @@ def step_of(batch, dtype):
 @coded
 def test_every_feature_compiles_into_one_graph(dtype):
     step, check, new = step_of(Batch([20], [20], head_dim=192, value_dim=128, device=DEVICE), dtype)
-    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
-    check(torch.compile(step, fullgraph=True, backend=backend)(*new), *new)
+    check(torch.compile(step, fullgraph=True)(*new), *new)
 
 
 @pytest.mark.gpu

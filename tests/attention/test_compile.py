@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
+from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache, reshape_and_cache_flash
 from infinishim.canonical.providers import CacheWrite
 from infinishim.compat.infini import ops
 from infinishim.routing import InfiniLMDeprecationWarning, LegacyFallbackWarning, policy
@@ -70,6 +70,60 @@ def test_inductor_hands_over_the_callers_pool_and_not_a_clone(sliced, dynamic, f
         for pool in reversed(pools.unbind()):
             compiled(torch.ones(4, 3, 8), torch.arange(4), *(pool[1] if sliced == "outside" else [pool]))
             assert seen.pop() == [cache.data_ptr() for cache in pool[1]]
+
+
+LAYERS = {
+    "halves": lambda layer: layer.view(2, 5, 16, 3, 8).unbind(0),
+    "interleaved": lambda layer: layer.view(5, 2, 16, 3, 8).unbind(1),
+    "side by side": lambda layer: layer.view(2, 40, 3, 16).chunk(2, -1),
+    "latent": lambda layer: (keys := layer.view(2, 5, 16, 3, 8)[0], keys[..., :4]),
+    "narrow values": lambda layer: (layer.view(2, 5, 16, 3, 8)[0], layer.view(2, 5, 16, 3, 8)[1, ..., :4]),
+}
+
+needs_2_8 = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch cannot trace dynamic inputs that overlap")
+
+
+def write_layer(new, slots, scale, k_cache, v_cache):
+    reshape_and_cache_flash(new, new[..., : v_cache.shape[-1]], slots, scale, scale, "auto", k_cache, v_cache)
+
+
+def assert_writes_each_layer(compiled, caches_of, layers):
+    for layer in layers:
+        pool, expected, new = torch.zeros(5, 3840), torch.zeros(5, 3840), torch.randn(4, 3, 8)
+        compiled(new, torch.arange(4), torch.ones(1), *caches_of(pool[layer]))
+        for cache in caches_of(expected[layer]):
+            cache[0, :4] = new[..., : cache.shape[-1]]
+        assert torch.equal(pool, expected), f"layer {layer}"
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=needs_2_8)])
+@pytest.mark.parametrize("layout", ["interleaved", "side by side", "latent"])
+def test_graph_given_overlapping_views_writes_the_layer_that_it_is_given(layout, dynamic):
+    compiled = torch.compile(write_layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_writes_each_layer(compiled, LAYERS[layout], [1, 0, 2, 1])
+
+
+def test_disk_cache_does_not_serve_the_graph_of_other_views():
+    for layout, layer in [("latent", 1), ("latent", 2), ("narrow values", 1)]:
+        torch.compiler.reset()
+        assert_writes_each_layer(torch.compile(write_layer, fullgraph=True, dynamic=False), LAYERS[layout], [layer])
+
+
+@pytest.mark.parametrize(("layout", "dynamic"), [("halves", False), pytest.param("interleaved", True, marks=needs_2_8)])
+def test_layers_share_a_graph_where_that_is_safe(layout, dynamic):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(write_layer, fullgraph=True, dynamic=dynamic, backend=counter)
+    assert_writes_each_layer(compiled, LAYERS[layout], [2, 3, 4])
+    assert counter.frame_count == 1
+
+
+def test_layers_share_a_graph_that_only_reads_their_overlapping_views():
+    counter, pool, q = CompileCounterWithBackend("aot_eager"), torch.randn(3, 3840), torch.randn(5, 1, 3, 8)
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, dynamic=False, backend=counter)
+    for k, v in map(LAYERS["interleaved"], pool):
+        expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)))
+        torch.testing.assert_close(compiled(q, k, v), expected.transpose(1, 2))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.gpu

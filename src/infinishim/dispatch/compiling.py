@@ -92,8 +92,10 @@ class CompiledOperator:
 
     def trace(self, args: Arguments, site: str) -> None:
         """Put a call into the graph that is being compiled."""
-        from infinishim.dispatch import inductor_offsets  # noqa: F401
+        from infinishim.dispatch import aliased_inputs, inductor_offsets  # noqa: F401
 
+        if torch.compiler.is_dynamo_compiling():
+            aliased_inputs.watch_inputs()
         appends = self._appended and args[self._appended[0]] is not None
         op, written = (self._op_appending, self._written_appending) if appends else (self._op, self._written)
         plain = [arg.detach() if isinstance(arg, torch.Tensor) and arg.requires_grad else arg for arg in args]
