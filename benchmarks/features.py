@@ -1,8 +1,9 @@
 """What 8-bit caches, `batch_invariant`, a soft cap and the portable prefill kernel gain or cost. Needs a Hopper GPU.
 
-python benchmarks/features.py
+python benchmarks/features.py [--count N [--first SEED]]
 """
 
+import argparse
 import functools
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from unittest import mock
 import peers
 import torch
 from comparing import Replay, checked, in_turns
+from shapes import sweep
 
 from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
 from infinishim.cli.measuring.scene import Scene
@@ -66,8 +68,12 @@ def contenders(row: Workload) -> Iterator[tuple[str, Replay]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, help="time this many drawn shapes instead of the built-in workloads")
+    parser.add_argument("--first", type=int, default=1000, help="the kernels were tuned on seeds below 1000")
+    options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
-    for row in [*read_workloads(), MLA]:
+    for row in [*read_workloads(), MLA] if options.count is None else sweep(options.first, options.count):
         times = in_turns(contenders(row))
         print(f"{row.name:22} µs:", ", ".join(f"{name} {time:.1f}" for name, time in times.items()), flush=True)
 
