@@ -35,11 +35,11 @@ def independent_path(
 
 def run_shadowed(operator: Operator, upstream: Upstream | None, plan: Plan, args: Arguments, tally: Tally) -> None:
     """Run the plan, and verify it if this is the first call of its site and layout or the draw picks it."""
-    if not is_due(plan, tally.tried):
+    if not is_due(plan, tally.tried and (plan.verified or not tally.record.mixed)):
         plan.run(args)
         return
     compared = run_twice(operator, plan, args, functools.partial(independent_path, operator, upstream, plan.decision))
-    tally.tried = True
+    tally.tried = plan.verified = True
     if compared is None:
         return
     verdict, before = compared

@@ -13,6 +13,7 @@ from infinishim.cli.main import build
 from infinishim.compat.infini import ops
 from infinishim.dispatch.comparing.verdict import relative_error
 from infinishim.routing import VerificationError, VerificationWarning, policy
+from infinishim.routing.ledger.layouts import LAYOUTS
 from infinishim.routing.verification import reproducers
 from support import DEVICE, plugins
 from support.paged import Batch
@@ -76,6 +77,17 @@ def test_layout_bug_is_caught_only_on_the_layout_that_shows_it(buggy, ledger):
             run(*decode_call(Batch([1], [32])))
     assert [record.figures.mismatches for record in ledger()] == [0, 1]
     assert ledger()[1].figures.worst_error > 0.1
+
+
+def test_new_layout_is_verified_at_a_site_with_too_many_to_tell_apart(buggy, ledger):
+    with policy(verify=1e-9):
+        for heads in range(1, LAYOUTS + 2):
+            run(*decode_call(Batch([1], [3], heads=heads, kv_heads=1, head_dim=8, token_major=True)))
+        with pytest.warns(VerificationWarning, match="on buggy differs"):
+            for _ in range(3):
+                run(*decode_call(Batch([1], [32])))
+    (mixed,) = (record.figures for record in ledger() if record.mixed)
+    assert (mixed.calls, mixed.verified, mixed.mismatches) == (4, 2, 1)
 
 
 def test_worst_error_outlasts_a_later_call_that_agrees(buggy, ledger):

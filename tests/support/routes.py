@@ -47,6 +47,7 @@ def indices(*values, dtype=torch.int32):
 
 def forget_everything():
     from infinishim import canonical
+    from infinishim.routing.ledger.counting import LEDGER
     from infinishim.routing.route import ROUTES
 
     for dispatcher in (
@@ -56,6 +57,7 @@ def forget_everything():
         canonical.attention._WRITE,
     ):
         dispatcher.clear_cache()
+    LEDGER._sites.clear()  # a site has room for only so many layouts
     registry.forget()
     dispatch._reported.clear()
     sites._warned.clear()

@@ -41,8 +41,9 @@ class Plan:
     """See `dispatch.guards`."""
     guards_built: int = 0
     verified: bool = False
-    """This and the next are for calls that have no tally."""
+    """For calls that have no tally, or one that mixes layouts."""
     mismatched: bool = False
+    """For calls that have no tally."""
 
 
 def hazards_of(parameters: Sequence[Parameter], call: Call) -> tuple[tuple[int, int, int, int], ...]:
