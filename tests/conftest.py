@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -18,6 +19,17 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _boolean_constants():
+    """Triton 3.3's interpreter lacks the type of a boolean constant, which its compiler has."""
+    if importlib.util.find_spec("triton"):
+        import triton.language as tl
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        if not hasattr(InterpreterBuilder, "get_int1_ty"):
+            InterpreterBuilder.get_int1_ty = lambda self: tl.int1
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -34,7 +46,7 @@ def _share_the_gpu():
 
 @pytest.fixture
 def fresh_router():
-    """No kept plans, loaded providers or past warnings, before the test and after it."""
+    """No kept plans, known sites, loaded providers or past warnings, before the test and after it."""
     from support.routes import forget_everything
 
     forget_everything()
@@ -43,7 +55,7 @@ def fresh_router():
 
 
 @pytest.fixture
-def ledger(tmp_path):
+def ledger(tmp_path, fresh_router):
     """Counts from zero into a folder. Calling it returns the records so far."""
     from infinishim.routing.ledger.counting import LEDGER
 

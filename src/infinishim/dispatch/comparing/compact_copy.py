@@ -12,6 +12,11 @@ from infinishim.core.views import Arguments
 _MOST_PADDING = 8
 
 
+def indexed(tensor: Tensor, index: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """`tensor[index]`, which torch 2.7 lacks for fp8 on a CPU."""
+    return tensor.view(torch.uint8)[index].view(tensor.dtype) if tensor.itemsize == 1 else tensor[index]
+
+
 def _laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     """A copy of `values` with `model`'s strides, so that a layout bug shows in the copy too.
 
@@ -65,7 +70,7 @@ class CompactCopy:
         if position in self._windows:
             return args[position].take_along_dim(self._windows[position], 2)
         tensor = args[position][:, : self._reach[position]] if position in self._reach else args[position]
-        return tensor[self._slices[position]] if position in self._slices else tensor
+        return indexed(tensor, self._slices[position]) if position in self._slices else tensor
 
     def copy_of(self, args: Arguments) -> list[Any]:
         """All the arguments, sharing no memory with the real call."""

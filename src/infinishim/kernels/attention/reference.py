@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infinishim.core.platform import Platform
 from infinishim.core.views import Arguments, Runner, viewer
+from infinishim.dispatch.comparing.compact_copy import indexed
 from infinishim.dispatch.modes import without_autocast
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.cache_write.reference import stored
@@ -79,7 +80,7 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
                 tail = tuple(index[length:] for index in where)
                 k[tail], v[tail] = stored(keys.to(q.dtype), k_scale, k.dtype), stored(v_new[b], v_scale, v.dtype)
             kept = tuple(index[0 if leftpad is None else int(leftpad[b]) :] for index in where)
-            keys, values = k[kept].to(exact), v[kept].to(exact)
+            keys, values = indexed(k, kept).to(exact), indexed(v, kept).to(exact)
             if k_scale is not None:
                 keys, values = keys * k_scale[:, None], values * v_scale[:, None]
             own = torch.arange(len(queries), device=q.device) + len(keys) - len(queries)

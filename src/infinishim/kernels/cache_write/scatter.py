@@ -19,11 +19,11 @@ def prepare(op: CacheWriteProblem) -> Runner:
 
     def run(args: Arguments) -> None:
         k, v, slots, k_cache, v_cache, k_scale, v_scale = tensors(args)
-        k, v = encoded(k, k_scale, k_cache.dtype), encoded(v, v_scale, v_cache.dtype)
         slots = slots.long()
         inside = (slots >= 0) & (slots < pages * page_size)
         if not inside.all():
             k, v, slots = k[inside], v[inside], slots[inside]
+        k, v = encoded(k, k_scale, k_cache.dtype), encoded(v, v_scale, v_cache.dtype)
         k, v = _apart(k, k_cache, v_cache), _apart(v, k_cache, v_cache)
         where = slots // page_size, slots % page_size
         k_cache[where] = k
