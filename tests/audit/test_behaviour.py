@@ -13,6 +13,7 @@ from infinishim.compat import install, uninstall
 from support.known_programs import DECLINED, MOVED
 from support.programs import Log, described, program
 from support.project import Project
+from support.routes import forget_everything
 
 CASES = int(os.environ.get("INFINISHIM_TEST_CASES", "80"))
 FIRST = int(os.environ.get("INFINISHIM_TEST_SEED", "0"))
@@ -47,6 +48,7 @@ def behaviour(project):
 def test_a_program_behaves_after_migrate_as_before(tmp_path, installed):
     moved = left = died = 0
     for seed in range(FIRST, FIRST + CASES):
+        forget_everything()  # a process's ledger holds only so many sites
         project = Project(tmp_path / str(seed) / "project")
         for name, text in program(seed).items():
             project.write(name, text.encode())
