@@ -16,13 +16,8 @@ from infinishim.routing.catalogue import ENTRIES
 from infinishim.routing.explaining import operation_of, replay
 from infinishim.routing.ledger.layouts import LAYOUTS, layout_of
 from infinishim.routing.ledger.records import EDITED, digest_of_file, read_ledgers
-from support.native import INLINE, MOCK, VECTORS, build_mock, compile_in
+from support.native import INLINE, MOCK, VECTORS, build_mock, compile_in, line_of
 from support.project import command
-
-
-def line_of(comment):
-    lines = (MOCK / "scenes.cc").read_text().splitlines()
-    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {comment}"))
 
 
 @pytest.fixture

@@ -11,6 +11,11 @@ INLINE, VECTORS = 8, 1
 """How the mock lays out `infini::ops::Tensor`: as InfiniRT does now, or as it did."""
 
 
+def line_of(comment):
+    lines = (MOCK / "scenes.cc").read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {comment}"))
+
+
 def compile_in(folder, *arguments):
     subprocess.run([*compiler(), "-std=c++17", "-fPIC", "-pthread", *arguments], cwd=folder, check=True)
 

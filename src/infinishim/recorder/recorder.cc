@@ -7,6 +7,7 @@
 #include <unwind.h>
 
 #include "arguments.h"
+#include "image.h"
 #include "journal.h"
 #include "modules.h"
 
@@ -68,6 +69,8 @@ private:
 static Table tallies, descriptors;
 static Journal journal;
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+// Before glibc 2.35 the unwinder takes the loader's lock, so a fork waits for ours to finish.
+static pthread_rwlock_t unwinding = PTHREAD_RWLOCK_INITIALIZER;
 static bool has_overflowed;
 static __thread int within __attribute__((tls_model("initial-exec")));
 
@@ -95,14 +98,12 @@ static bool has_room(const Table &table) {
 
 // So that symbols which the recorder does not know can be reported, and a run that watched nothing too.
 static void note_libraries() {
-    static unsigned long long noted;
-    unsigned long long loaded = 0;
-    any_module([&](const dl_phdr_info &info) { return loaded = info.dlpi_adds, true; });
+    static uint64_t noted;
+    uint64_t loaded = 0;
+    any_module([&](const Module &module) { return loaded = mix(loaded, module.inode), false; });
     if (__atomic_exchange_n(&noted, loaded, __ATOMIC_RELAXED) == loaded) return;
-    any_module([](const dl_phdr_info &info) {
-        if (is_recorder(info) || !mentions_upstream(info)) return false;
-        Module module;
-        module.set(info);
+    any_module([](const Module &module) {
+        if (module.is_recorder() || !Image(module).mentions_upstream()) return false;
         Entry entry("library");
         Locked locked;
         append(entry.add("%s", module.path).end());
@@ -131,9 +132,8 @@ struct Call {
 // `Call` has short forms, which are compiled into the caller's binary and forward to the library.
 __attribute__((noinline)) static Table::Slot *add_site(const Call &call, uint64_t key) {
     note_libraries();
-    Module module;
-    module_at(call.caller, module);
-    const bool forwards = call.stub.layer == kOps && is_in_function(module, call.caller - 1, "_ZN6infini3ops8OperatorI");
+    const bool forwards = call.stub.layer == kOps &&
+                          Image(module_at(call.caller)).is_in_function(call.caller - 1, "_ZN6infini3ops8OperatorI");
     Locked locked;
     Table::Slot *slot = tallies.find(key);
     return slot || !has_room(tallies) ? slot : tallies.insert(key, nullptr, forwards);
@@ -151,7 +151,9 @@ static uintptr_t caller_of(const Call &call, Table::Slot &site) {
         search.stack = _Unwind_GetCFA(context);
         return is_found ? _URC_END_OF_STACK : _URC_NO_REASON;
     };
+    pthread_rwlock_rdlock(&unwinding);
     _Unwind_Backtrace(step, &search);
+    pthread_rwlock_unlock(&unwinding);
 #ifdef __x86_64__  // where a call pushes it
     const size_t found = (search.stack - uintptr_t(call.words)) / sizeof(Word) - 1;
     if (search.caller && found <= UINT16_MAX && uintptr_t(call.words[found]) == search.caller) {
@@ -162,13 +164,12 @@ static uintptr_t caller_of(const Call &call, Table::Slot &site) {
 }
 
 __attribute__((noinline)) static Table::Slot *add_tally(const Call &call, Table::Slot &site, uint64_t key, bool mixed) {
-    Module module;
-    module_at(call.caller, module);
-    struct stat file {};
-    stat(module.path, &file);
+    const Module module = module_at(call.caller);
+    const Image image(module);
+    const timespec built = image.modified();
     Entry entry("call");
     entry.add("%s", call.stub.real.name).end().add("%s", module.path).end();
-    entry.add("%" PRIuPTR " %ld%09ld %d %d", call.caller - 1 - module.base, file.st_mtim.tv_sec, file.st_mtim.tv_nsec,
+    entry.add("%" PRIuPTR " %ld%09ld %d %d", image.linked(call.caller - 1), built.tv_sec, built.tv_nsec,
               call.is_nested, mixed).end();
     for (size_t i = 0; const char kind = call.described.kinds[i]; ++i) {
         const Argument &each = call.arguments[i];
@@ -305,14 +306,14 @@ extern "C" int infinishim_within(int layer) {
 
 // The child leaves the parent's counts and file to the parent.
 static void after_fork() {
-    pthread_mutex_init(&mutex, nullptr);
+    pthread_mutex_init(&mutex, nullptr), pthread_rwlock_init(&unwinding, nullptr);
     if (tallies.used) memset(&tallies, 0, sizeof tallies);
     journal = {}, has_overflowed = false;
 }
 
 __attribute__((constructor)) static void start() {
     prefix();
-    pthread_atfork(nullptr, nullptr, after_fork);
+    pthread_atfork([] { pthread_rwlock_wrlock(&unwinding); }, [] { pthread_rwlock_unlock(&unwinding); }, after_fork);
     note_libraries();
 }
 
