@@ -14,7 +14,7 @@ from infinishim.routing.sites import caller_named, caller_of, warn_at
 from infinishim.routing.streams import on_stream
 from infinishim.routing.verification.shadow import run_shadowed
 
-_SITES_PER_PLAN = 256
+_KEYS_PER_PLAN = 512
 
 
 class Watcher:
@@ -25,7 +25,13 @@ class Watcher:
 
     def run(self, plan: Plan, args: Arguments, site: FrameType | str, stream: int | None) -> None:
         """`site` is the caller's frame or one below it; from a compiled graph it is "path:line". The hot path."""
-        known = plan.sites.get(site if isinstance(site, str) else (id(site.f_code), site.f_lasti))
+        if type(site) is FrameType:
+            code, offset = site.f_code, site.f_lasti
+            known = plan.sites.get(offset)  # the first site at this offset, which saves building a key
+            if known is None or known[1] is not code:
+                known = plan.sites.get((id(code), offset))
+        else:
+            known = plan.sites.get(site)
         tally = known[0] if known else self._tally_of(plan, site)
         if next(tally.counter) >= tally.due:
             LEDGER.checkpoint(tally)
@@ -63,7 +69,9 @@ class Watcher:
             next(tally.counter)
             LEDGER.checkpoint(tally)
             raise
-        if len(plan.sites) >= _SITES_PER_PLAN:
+        if len(plan.sites) >= _KEYS_PER_PLAN:
             plan.sites.clear()
         plan.sites[key] = (tally, code)
+        if code:
+            plan.sites.setdefault(frame.f_lasti, (tally, code))
         return tally
