@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,18 +25,12 @@ from infinishim.kernels.attention import Attention
 
 _MAX_SPLITS = 128
 
-
-def _version() -> tuple[int, ...]:
-    """That of the imported package. Empty without one, as in a question about another machine."""
-    return tuple(map(int, re.findall(r"\d+", getattr(sys.modules.get("flash_attn"), "__version__", ""))[:3]))
-
-
-def _after_2_8_3() -> bool:
-    """Later builds add an argument to `varlen_fwd` and read paged decode lengths on the host."""
-    return _version() > (2, 8, 3)
+_after_2_8_3 = False
+"""Later builds add an argument to `varlen_fwd` and read paged decode lengths on the host."""
 
 
 def _load() -> str:
+    global _after_2_8_3
     package = importlib.import_module("flash_attn")
     if getattr(package, "__name__", "").startswith("infinishim."):
         raise ModuleNotFoundError("flash_attn is infinishim's own stand-in in this process")
@@ -45,8 +38,10 @@ def _load() -> str:
     if not hasattr(package, "flash_attn_with_kvcache"):
         raise ModuleNotFoundError(name="flash-attn 2")
     importlib.import_module("flash_attn_2_cuda")
-    if _version()[:2] != (2, 8):
+    version = tuple(map(int, re.findall(r"\d+", package.__version__)[:3]))
+    if version[:2] != (2, 8):
         raise ImportError(f"flash-attn is {package.__version__}; needs 2.8, whose extension's arguments we know")
+    _after_2_8_3 = version > (2, 8, 3)
     return f"flash-attn {package.__version__}"
 
 
@@ -83,7 +78,7 @@ def _rotary_tables(op: Attention, platform: Platform) -> Iterator[Reason]:
 def _costs(op: Attention, platform: Platform) -> Iterator[Reason]:
     if op.cu_q is None:
         yield from key_counts_cost(op, platform)
-    if _after_2_8_3() and op.cu_q is None and op.table is not None:
+    if _after_2_8_3 and op.cu_q is None and op.table is not None:
         yield Reason("host-sync", "reads the longest length on the host")
 
 
@@ -144,7 +139,7 @@ def _prepare_varlen(op: Attention, varlen_fwd: Any) -> Runner:
         False,
         None,
     )
-    splits = (0,) if _after_2_8_3() else ()
+    splits = (0,) if _after_2_8_3 else ()
 
     def run(args: Arguments) -> None:
         lse = varlen_fwd(*tensors(args), *options, *splits)[1]

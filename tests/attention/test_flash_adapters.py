@@ -9,6 +9,7 @@ import torch
 
 from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
 from infinishim.canonical.providers import registry
+from infinishim.compat import flash_attn as stand_in
 from infinishim.compat.infini import ops
 from infinishim.routing import explain, policy
 from support import flash_simulator as simulators
@@ -206,6 +207,14 @@ def test_later_fa2_builds_declare_their_sync_from_the_first_call(versions, monke
         simulators.install_fa2(monkeypatch, version=version)
         with policy(providers=["fa2"]):
             assert [cost.code for cost in explain(*call).costs] == (["host-sync"] if version == "2.8.4" else [])
+
+
+def test_fa2_keeps_its_builds_version_when_the_stand_in_is_installed_later(monkeypatch):
+    simulators.install_fa2(monkeypatch, version="2.8.4")
+    assert registry.status("fa2").version == "flash-attn 2.8.4"
+    monkeypatch.setitem(sys.modules, "flash_attn", stand_in)
+    with policy(providers=["fa2"]):
+        assert [cost.code for cost in explain(*decode_call(Batch([1], [9], page_size=256))).costs] == ["host-sync"]
 
 
 def test_missing_triton_is_no_fault_of_native(monkeypatch):

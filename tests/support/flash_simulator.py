@@ -119,6 +119,7 @@ def install_module(monkeypatch, name, **members):
 def install_fa2(monkeypatch, version="2.8.3"):
     simulator = FlashAttention2Simulator()
     pretend_hopper(monkeypatch)
+    monkeypatch.setattr("infinishim.canonical.providers.fa2._after_2_8_3", False)  # loading sets it; undo that after
     install_module(monkeypatch, "flash_attn", __version__=version, flash_attn_with_kvcache=None)
     install_module(monkeypatch, "flash_attn_2_cuda", fwd_kvcache=simulator.fwd_kvcache, varlen_fwd=simulator.varlen_fwd)
     return simulator
