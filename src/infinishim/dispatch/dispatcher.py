@@ -102,14 +102,14 @@ class Dispatcher:
     def run(self, args: Arguments, site: Any = None, stream: Any = None) -> None:
         """Run a call, on one provider after another while they refuse it. This is the hot path."""
         while True:
-            plan, ready, execute = self._recent, args, self._execute
+            plan, ready = self._recent, args
             if plan is None or not plan.guard(args):
                 if current().dry_run:
                     _decisions.get().append(self._decide(args))
                     return
                 plan, ready = self.resolve(args)
             try:
-                execute(plan, ready, site, stream)
+                self._execute(plan, ready, site, stream)
                 return
             except ProviderRefusedError as error:
                 self._strike(plan.call, plan.decision, error)
