@@ -94,7 +94,7 @@ def test_kernels_and_plain_torch_agree_on_whole_vocabularies(rows, vocabulary, d
 @pytest.mark.gpu
 def test_new_sizes_compile_nothing():
     def variants():
-        return sum(map(len, launch._VARIANTS.values()))
+        return len(launch._VARIANTS)
 
     draw(randn(2, 1024), *limits(LIMITS[:2]))
     before = variants()

@@ -102,12 +102,12 @@ def test_a_new_number_of_tokens_compiles_nothing(name):
     from infinishim.kernels.launch import _VARIANTS
 
     function, _ = warmed(name)
-    before = sum(map(len, _VARIANTS.values()))
+    before = len(_VARIANTS)
     for tokens in (1, 2, 16, 137):
         example = EXAMPLES[name](tokens)
         function(*example.args)
         example.assert_written()
-    assert sum(map(len, _VARIANTS.values())) == before
+    assert len(_VARIANTS) == before
 
 
 @pytest.mark.parametrize("name", [*DECODE_PATH, "random_sample_infinilm", "top_k_top_p_sample_infinilm"])

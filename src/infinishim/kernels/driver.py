@@ -24,6 +24,8 @@ _SLOT = 8
 """Bytes that each parameter's value gets."""
 _BOUNDARY = 256
 """Each scratch buffer starts on a multiple of this."""
+_MOST_SHARED = 8
+"""CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES."""
 _EARLY_LAUNCH = 6
 """CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION."""
 _EARLY = (ctypes.c_int * 18)(_EARLY_LAUNCH, 0, 1)
@@ -52,6 +54,8 @@ class Enqueued(NamedTuple):
     layout: Layout
     grid: tuple[int, ...]
     arguments: dict[str, Any]
+    shared: int
+    """Bytes of shared memory for each program."""
 
 
 @functools.cache
@@ -60,6 +64,12 @@ def _launch_function() -> Any:
         return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
     except (OSError, AttributeError):
         return None
+
+
+@functools.cache
+def allow_shared(function: int, size: int) -> bool:
+    """Let a loaded kernel be launched with `size` bytes of shared memory, and say whether the driver agreed."""
+    return not ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(ctypes.c_void_p(function), _MOST_SHARED, size)
 
 
 def layout_of(compiled: Any) -> Layout | None:
@@ -89,7 +99,7 @@ class _Block:
         self.memory = ctypes.create_string_buffer(size * _SLOT)
         self.configs, self.calls = [], []
         start, free = ctypes.addressof(self.memory), len(slots)
-        for number, (compiled, layout, grid, arguments) in enumerate(launches):
+        for number, (compiled, layout, grid, arguments, shared) in enumerate(launches):
             places = []
             for name, form in layout.formats:
                 value = arguments[name]
@@ -102,7 +112,7 @@ class _Block:
             places += [slots.get(("triton", number), free), free][: layout.trailing]
             free += 1
             metadata = compiled.metadata
-            config = _Config(grid, (32 * metadata.num_warps, 1, 1), metadata.shared, 0, ctypes.addressof(_EARLY))
+            config = _Config(grid, (32 * metadata.num_warps, 1, 1), shared, 0, ctypes.addressof(_EARLY))
             config.attribute_count = bool(getattr(metadata, "launch_pdl", False))
             pointers = (ctypes.c_void_p * len(places))(*[start + place * _SLOT for place in places])
             self.configs.append(config)
@@ -115,7 +125,7 @@ def direct_runner(launches: Sequence[Enqueued], scratch: Sequence[TensorSpec], i
     sizes: dict[object, int] = {spec.position: spec.extent for spec in scratch}
     tensors: dict[int, None] = {}
     live: dict[int, str] = {}
-    for number, (compiled, layout, grid, arguments) in enumerate(launches):
+    for number, (compiled, layout, grid, arguments, _) in enumerate(launches):
         if own := getattr(compiled.metadata, "global_scratch_size", 0):
             sizes["triton", number] = own * grid[0] * grid[1] * grid[2]
         for name, form in layout.formats:

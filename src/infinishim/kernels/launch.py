@@ -10,7 +10,8 @@ Triton compiles one variant for integers that are 1, one for multiples of 16 and
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -22,25 +23,17 @@ from infinishim.core.call import LiveValue
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.core.specs import ALIGNMENT, TensorSpec
 from infinishim.core.views import Arguments, Runner
-from infinishim.kernels.driver import Enqueued, Layout, direct_runner, layout_of
+from infinishim.kernels.driver import Enqueued, Layout, allow_shared, direct_runner, layout_of
+from infinishim.kernels.variants import settle_cache_key, stand_in, variant_key
 
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
-_VARIANTS: dict[object, dict[Hashable, Any]] = {}
-"""Each kernel's compiled variants and their layouts; for one that did not fit, the arguments of `OutOfResources`."""
+_VARIANTS: dict[Hashable, Any] = {}
+"""Each variant's compiled kernel and layout; for one that did not fit, None and the arguments of `OutOfResources`."""
+_gathered: contextvars.ContextVar[list["Launch"] | None] = contextvars.ContextVar("gathered", default=None)
 
 Config = TypeVar("Config")
 Built = TypeVar("Built")
-
-
-class _Pointer:
-    """Stands for a tensor while compiling."""
-
-    def __init__(self, spec: TensorSpec) -> None:
-        self.dtype, self._address = getattr(torch, spec.dtype), spec.misalignment
-
-    def data_ptr(self) -> int:
-        return self._address
 
 
 class Launch:
@@ -48,6 +41,9 @@ class Launch:
 
     An argument that is a `TensorSpec` or a `LiveValue` becomes `args[position]` on each call; the others are
     fixed. The parameter of a live one is annotated `tl.int64` or `tl.float32`.
+
+    `reserve` is the least shared memory that a program should take, in bytes, to keep further ones off its
+    multiprocessor. Only speed depends on it.
 
     Building one compiles the kernel unless an earlier launch needed the same variant, and raises
     Triton's `OutOfResources` if the device cannot hold it.
@@ -61,12 +57,14 @@ class Launch:
         /,
         *,
         options: Mapping[str, Any] | None = None,
+        reserve: int = 0,
         **arguments: Any,
     ) -> None:
         self.kernel = kernel
         self.grid = (*grid, 1, 1)[:3]
         self.options = {"enable_fp_fusion": True, **(options or {})}  # Triton 3.10 turns it off by default
         self.arguments = arguments
+        self._reserve = reserve
         self.compiled: Any = None
         """Triton's compiled kernel; None under the interpreter."""
 
@@ -76,8 +74,12 @@ class Launch:
         self.device_index = _device_index(device)
         self.layout: Layout | None = None
         """None if it cannot go straight to the driver."""
+        self.variant: Hashable = None
+        """Equal for launches that share their compiled kernel."""
         if isinstance(kernel, triton.JITFunction):
-            self.compiled, self.layout = self._compile()
+            self.variant = (kernel.fn, self.device_index, *self.options.items(), *variant_key(kernel, self._values))
+            gathered = _gathered.get()
+            self._load() if gathered is None else gathered.append(self)
 
     def __call__(self, args: Arguments) -> None:
         self._alone(args)
@@ -85,6 +87,12 @@ class Launch:
     @functools.cached_property
     def _alone(self) -> Runner:
         return Steps([self]).run
+
+    def enqueued(self, layout: Layout) -> Enqueued:
+        shared = self.compiled.metadata.shared
+        if self._reserve > shared and allow_shared(self.compiled.function, self._reserve):
+            shared = self._reserve
+        return Enqueued(self.compiled, layout, self.grid, self.arguments, shared)
 
     def through_triton(self, args: Arguments) -> None:
         values = [_given(value, args) for value in self._values]
@@ -99,30 +107,50 @@ class Launch:
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.device_index < 0 else torch.cuda.device(self.device_index)
 
-    def _compile(self) -> tuple[Any, Layout | None]:
-        variants = _VARIANTS.setdefault(self.kernel.fn, {})
-        key = (self.device_index, *self.options.items(), *_variant_key(self.kernel, self._values))
-        variant: Any = variants.get(key)
+    def _compile(self) -> Any:
+        settle_cache_key(self.kernel)
+        values = [stand_in(*each) for each in zip(self.kernel.params, self._values, strict=True)]
+        with self._on_device():
+            return self.kernel.run(*values, grid=self.grid, warmup=True, **self.options)
+
+    def _load(self) -> None:
+        variant: Any = _VARIANTS.get(self.variant)
         if variant is None:
-            values = [_stand_in(*each) for each in zip(self.kernel.params, self._values, strict=True)]
-            with self._on_device():
-                compiled = self.kernel.run(*values, grid=self.grid, warmup=True, **self.options)
-                try:
+            compiled = self._compile()
+            if hasattr(compiled, "result"):  # From 3.7 on, Triton keeps a thread's future if another thread failed.
+                compiled = compiled.result()
+            try:
+                with self._on_device():
                     compiled[self.grid]  # Loads it onto the device.
                     variant = compiled, layout_of(compiled)
-                except OutOfResources as error:
-                    variant = None, (error.required, error.limit, error.name)
-            variants[key] = variant
+            except OutOfResources as error:
+                variant = None, (error.required, error.limit, error.name)
+            _VARIANTS[self.variant] = variant
         if variant[0] is None:
             raise OutOfResources(*variant[1])
-        return variant
+        self.compiled, self.layout = variant
 
 
-def _stand_in(parameter: Any, value: Any) -> Any:
-    """What a kernel is compiled for."""
-    if type(value) is LiveValue:
-        return 0.5 if "f" in str(parameter.annotation) else 2**40 + 1
-    return _Pointer(value) if type(value) is TensorSpec else value
+@contextlib.contextmanager
+def compiled_together() -> Iterator[list[Launch]]:
+    """Gather the launches that are built inside, and compile them side by side at the end."""
+    launches: list[Launch] = []
+    token = _gathered.set(launches)
+    try:
+        yield launches
+    finally:
+        _gathered.reset(token)
+    new = [launch for launch in launches if launch.variant not in _VARIANTS]
+    if len(new) > 1 and TRITON_VERSION >= (3, 6):
+        contextvars.Context().run(_compile_in_threads, new)  # After an error, Triton leaves its mode on.
+    for launch in launches:
+        launch._load()
+
+
+def _compile_in_threads(launches: list[Launch]) -> None:
+    with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
+        for launch in launches:
+            launch._compile()
 
 
 def _given(value: Any, args: Arguments) -> Any:
@@ -153,7 +181,7 @@ class Steps:
     @functools.cached_property
     def run(self) -> Runner:
         launches = [step for step in self.steps if isinstance(step, Launch)]
-        enqueued = [Enqueued(each.compiled, each.layout, each.grid, each.arguments) for each in launches if each.layout]
+        enqueued = [each.enqueued(each.layout) for each in launches if each.layout]
         if not enqueued or len(enqueued) < len(self.steps):
             return self._one_by_one
         return direct_runner(enqueued, self.scratch, launches[0].device_index, self._one_by_one)
@@ -221,20 +249,3 @@ def padded(size: int, least: int = 1) -> int:
 def _device_index(device: str) -> int:
     parsed = torch.device(device)
     return -1 if parsed.type == "cpu" else parsed.index or 0
-
-
-def _variant_key(kernel: Any, values: list[Any]) -> list[Hashable]:
-    """All that Triton looks at when it picks a kernel's variant for `values`."""
-    key: list[Hashable] = []
-    for parameter, value in zip(kernel.params, values, strict=True):
-        kind = type(value)
-        if value is None or parameter.is_constexpr:
-            key.append(value)
-        elif kind is int:
-            narrow = -(2**31) <= value < 2**31
-            key.append(narrow if parameter.do_not_specialize else (narrow, value == 1, value % 16 == 0))
-        elif kind is TensorSpec:
-            key.append(value.dtype if parameter.do_not_specialize else (value.dtype, not value.misalignment))
-        else:
-            key.append(kind.__name__)
-    return key
