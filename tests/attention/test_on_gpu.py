@@ -43,7 +43,7 @@ def test_graph_replays_after_lengths_and_tables_change_and_nothing_syncs(call, q
 
 @STEPS
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
-def test_warm_step_allocates_only_split_scratch(call, q_lens, index_dtype):
+def test_warm_step_allocates_only_its_scratch(call, q_lens, index_dtype):
     batch = Batch(q_lens, [600, 300, 9, 5], index_dtype=index_dtype, strided=True, **EVERYWHERE)
     slots = torch.arange(5, device="cuda")
 
@@ -55,7 +55,7 @@ def test_warm_step_allocates_only_split_scratch(call, q_lens, index_dtype):
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     with no_sync():
         step()
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == (call is decode_call)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 1
 
 
 @STEPS

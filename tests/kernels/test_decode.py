@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from infinishim.core.platform import H100
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import decode
+from infinishim.kernels.attention import decode, decode_launches
 from infinishim.kernels.profiles import profile_of
 from support import DEVICE
 from support.paged import Batch
@@ -51,6 +51,38 @@ def test_any_number_of_workers_matches(multiprocessors):
     batch = batch_of([1] * len(kv_lens), kv_lens)
     run(batched_fields(batch), multiprocessors=multiprocessors)
     assert_matches(batch.out, batch.expected())
+
+
+def pieces_of(batch, multiprocessors):
+    """Makes the call, and returns how many pieces the notes in its scratch give each sequence."""
+    op, args = attention(**batched_fields(batch))
+    platform = platform_of(op.q.device)._replace(multiprocessors=multiprocessors, shared_memory=H100.shared_memory)
+    steps = decode.prepare(op, platform, 1)
+    scratch = torch.full(steps.scratch[0].shape, torch.nan, device=DEVICE)
+    for launch in steps.steps:
+        launch([*args, scratch])
+    assert_matches(batch.out, batch.expected())
+    return scratch.view(torch.int32)[: 8 * len(batch.q_lens) : 8].tolist()
+
+
+@pytest.mark.parametrize(("blocks", "workers", "pieces"), [(3, 7, 3), (4, 4, 2), (3, 2, 1)])
+def test_equal_sequences_get_equally_many_whole_workers(blocks, workers, pieces):
+    assert pieces_of(batch_of([1, 1], [256 * blocks] * 2), workers) == [pieces] * 2
+
+
+def test_no_worker_starts_on_a_second_sequence_for_a_small_gain():
+    assert pieces_of(batch_of([1, 1], [256 * 3, 256 * 5]), 2) == [1, 1]
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("workers", [3, 12, 40])
+def test_few_some_and_many_pieces_merge_alike(queries, workers):
+    batch = batch_of([queries, 1], [64 * workers, 9], heads=3, head_dim=256, value_dim=16, page_size=64)
+    lse = torch.full((3, queries + 1), torch.nan, device=DEVICE)
+    run(paged_fields(batch, lse=lse), queries, multiprocessors=workers)
+    expected, expected_lse = batch.expected_with_lse()
+    assert_matches(batch.out, expected)
+    assert_lse(lse, expected_lse)
 
 
 @pytest.mark.parametrize("page_size", [1, 24, 256])
@@ -179,10 +211,11 @@ def test_iluvatar_profile_matches():
     assert_matches(batch.out, batch.expected())
 
 
-@pytest.mark.parametrize(("vendor", "warps", "stages"), [("nvidia", 8, 3), ("iluvatar", 4, 2)])
+@pytest.mark.parametrize(("vendor", "warps", "stages"), [("nvidia", 4, 3), ("iluvatar", 4, 2)])
 def test_each_vendor_gets_its_own_settings_and_a_grid_within_its_limits(monkeypatch, vendor, warps, stages):
     launches = []
-    monkeypatch.setattr(decode, "Launch", lambda _, grid, __, options, **___: launches.append((grid, options)))
+    for module in (decode, decode_launches):
+        monkeypatch.setattr(module, "Launch", lambda _, grid, __, options, **___: launches.append((grid, options)))
     fields = batched_fields(batch_of([1], [300]))
     for name in ("q", "out", "table", "kv_lens"):
         fields[name] = fields[name].expand(70_000, *fields[name].shape[1:])

@@ -1,5 +1,8 @@
 """A `Launch` gives a kernel the right tensors, and the right variant for them."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +17,7 @@ from triton.runtime.errors import OutOfResources
 from infinishim.core.errors import ProviderRefusedError
 from infinishim.dispatch.arguments import describe
 from infinishim.kernels import launch
-from infinishim.kernels.launch import Launch, first_fitting
+from infinishim.kernels.launch import Launch, compiled_together, first_fitting
 from support import DEVICE
 
 
@@ -82,6 +85,42 @@ def test_threads_share_one_launch_that_goes_straight_to_the_driver():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, zip([None] * 400, sources, targets, strict=True)))
     assert torch.equal(targets, sources)
+
+
+@pytest.mark.skipif(launch.TRITON_VERSION < (3, 6), reason="needs Gluon")
+def test_a_kernels_key_on_disk_does_not_depend_on_which_kernel_ran_first():
+    def keys(order):
+        code = (
+            "from infinishim.kernels.attention import decode_kernel as decode\n"
+            "from infinishim.kernels.attention.prefill.hopper import kernel as hopper\n"
+            "from infinishim.kernels.variants import settle_cache_key\n"
+            "kernels = [decode.attend_stretch, hopper.prefill_hopper]\n"
+            f"list(map(settle_cache_key, kernels[::{order}]))\n"
+            "print(*[kernel.cache_key for kernel in kernels])"
+        )
+        environment = os.environ | {"TRITON_INTERPRET": "0"}
+        return subprocess.check_output([sys.executable, "-c", code], env=environment).split()
+
+    first = keys(1)
+    assert len(set(first)) == 2 and keys(-1) == first
+
+
+@pytest.mark.gpu
+def test_launches_that_compile_together_run_and_a_failure_among_them_leaves_triton_usable(monkeypatch):
+    monkeypatch.setattr(launch, "_VARIANTS", {})
+    args = torch.randn(16, device=DEVICE), torch.zeros(16, device=DEVICE)
+    specs = {name: describe(name, at, args[at]) for at, name in enumerate(("source", "target"))}
+
+    def built(*blocks):
+        with compiled_together():
+            return [Launch(_gather, (1,), "cuda:0", **specs, step=1, count=16, factor=2.0, BLOCK=n) for n in blocks]
+
+    with pytest.raises(triton.CompilationError):
+        built(16, 17)
+    for run in built(16, 32, 64):
+        args[1].zero_()
+        run(args)
+        assert torch.equal(args[1], args[0] * 2)
 
 
 @pytest.mark.gpu

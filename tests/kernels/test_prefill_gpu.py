@@ -46,38 +46,63 @@ MODELS = {
     "alibi-page-8": ({"heads": 16, "alibi": True, "page_size": 8}, {}),
     "size-64-page-256": ({"heads": 8, "kv_heads": 2, "head_dim": 64, "page_size": 256}, {}),
     "size-256-page-64": ({"heads": 8, "kv_heads": 2, "head_dim": 256, "page_size": 64}, {}),
+    "size-64-alibi-sliding": ({"heads": 6, "kv_heads": 2, "head_dim": 64, "alibi": True}, {"window_left": 2000}),
     "soft-cap": ({"head_dim": 64, "dtype": torch.float16}, {"softcap": 2.0}),
     "size-256": ({"heads": 16, "kv_heads": 2, "head_dim": 256}, {}),
     "size-192-page-256": ({"heads": 6, "kv_heads": 2, "head_dim": 192, "page_size": 256}, {"window_left": 300}),
     "two-sided": ({"heads": 8, "head_dim": 32}, {"window_left": 150, "window_right": 200}),
+    "fp8": ({"code": torch.float8_e4m3fn, "heads": 8, "kv_heads": 2}, {}),
+    "fp8-size-64-page-256": ({"code": torch.float8_e4m3fn, "head_dim": 64, "page_size": 256}, {"softcap": 2.0}),
+    "fp8-size-192-128": (
+        {"code": torch.float8_e4m3fn, "heads": 8, "head_dim": 192, "value_dim": 128, "dtype": torch.float16},
+        {"window_left": 300},
+    ),
+    "int8-token-major": ({"code": torch.int8, "page_size": 64, "token_major": True, "dtype": torch.float16}, {}),
+    "int8-size-256": ({"code": torch.int8, "heads": 6, "kv_heads": 2, "head_dim": 256, "page_size": 256}, {}),
 }
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_random_batches_match(prepare, model):
-    options, changes = MODELS[model]
+    options, changes = map(dict, MODELS[model])
+    code = options.pop("code", None)
     choose = random.Random(model).choice
-    # Split evenly, planned for few sequences and for many, and too brief for a plan.
+    # Split evenly, planned by each of the planners, and too brief for a plan.
     for size, last, prefix in (
         (0, 5, 3000),
         (1, 3, 2000),
         (3, 300, 5000),
         (12, 300, 5000),
         (20, 9, 1500),
+        (70, 9, 1100),
         (12, 300, 9),
     ):
         q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [last]
         kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, prefix])) for length in q_lens[:-1]]
         kv_lens.append(last + prefix)
         batch = batch_of(q_lens, kv_lens, **options)
+        scales = batch.quantise(code) if code else {}
         lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
-        fields = paged_fields(batch, lse=lse, **changes)
+        fields = paged_fields(batch, lse=lse, **scales, **changes)
         prepare(fields)()
         window = (fields.get("window_left", -1), fields["window_right"])
         expected, expected_lse = batch.expected_with_lse(causal=False, window=window, softcap=fields.get("softcap"))
         assert_matches(batch.out, expected)
         tolerance = 1e-3 if "softcap" in changes else 1e-4  # the hardware's tanh has 11 bits
         torch.testing.assert_close(lse.double(), expected_lse, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.int8], ids=str)
+def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):
+    """A query that has one key gives that key's value, be it tiny or NaN."""
+    batch = batch_of([1], [1], heads=2, kv_heads=2, dtype=dtype)
+    ones = dict.fromkeys(batch.quantise(code), torch.ones(2, device="cuda"))
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(2, 128)
+    batch.v_paged.view(torch.uint8)[batch.pages[0][0], 0] = codes
+    batch.q.zero_()
+    prepare(paged_fields(batch, **ones))()
+    torch.testing.assert_close(batch.out[0], codes.view(code).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -101,7 +126,7 @@ def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
         op, _ = attention(**paged_fields(batch_of([9], [9], **options)))
         return prefill.prepare(op, platform).steps[-1].kernel.__name__
 
-    assert kernel(platform) == "_prefill_hopper"
+    assert kernel(platform) == "prefill_hopper"
     assert kernel(platform, page_size=12) == kernel(platform._replace(vendor="iluvatar")) == "_prefill"
 
 
@@ -125,7 +150,7 @@ def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the
     run = prefill.prepare(op, platform)
     run(args)
     assert_matches(batch.out, batch.expected())
-    assert run.steps[-1].kernel.__name__ == ("_prefill" if fault else "_prefill_hopper")
+    assert run.steps[-1].kernel.__name__ == ("_prefill" if fault else "prefill_hopper")
     assert [fault in note.message for note in prefill.notes(op, platform)] == [True] * bool(fault)
 
 
@@ -189,8 +214,9 @@ def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, 
     prepare(paged_fields(batch_of([5], [5])))
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
-    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20):
+    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20, [1100] + [1] * 70):
         prepare(paged_fields(batch_of(q_lens, q_lens)))()
+    prepare(paged_fields(batch_of([4] * 20, [3000] + [9] * 19)))()
     assert not compiled
 
 

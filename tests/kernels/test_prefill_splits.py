@@ -1,7 +1,5 @@
 """A prefill whose tiles cannot fill the device splits its keys, within a bounded scratch."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -11,11 +9,19 @@ from infinishim.core.platform import H100
 from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import prefill
 from infinishim.kernels.attention.prefill import launches, portable
+from infinishim.kernels.attention.prefill.division import Shape, suits_line
 from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS
 from support import DEVICE
 from support.paged import Batch
 from support.prefill import attention, dense_fields, packed_fields, paged_fields
 from support.reference import assert_matches
+
+
+@pytest.fixture(autouse=True)
+def _off_the_line(monkeypatch):
+    """Hopper's kernel would take these small batches along decode's line, which has tests of its own."""
+    if prefill.is_hopper(platform_of(DEVICE if DEVICE == "cpu" else "cuda:0")):
+        monkeypatch.setattr("infinishim.kernels.attention.prefill.hopper.suits_line", lambda op, shape: False)
 
 
 def batch_of(q_lens, kv_lens, **options):
@@ -91,11 +97,34 @@ def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
     assert batch.out.isfinite().all()
 
 
+@pytest.mark.gpu
+def test_a_split_whose_merging_would_cost_more_than_it_saves_is_not_made():
+    batch = batch_of([1, 1313, 1], [400, 1313, 700], heads=8, kv_heads=2, head_dim=256)
+    names, header = run(paged_fields(batch), multiprocessors=132)
+    assert "plan_units" in names and header[MERGED.value] == 0
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "hints", "suits"),
+    [
+        (64, 256, {}, True),
+        (64, 256, {"num_splits": 1}, False),
+        (4, 256, {}, False),  # the average sequence is two tiles
+        (256, 4096, {}, False),  # one of them may be a long prompt
+        (256, 4096, {"max_q": 16}, True),
+    ],
+)
+def test_only_batches_of_few_queries_each_go_along_decodes_line(sequences, tokens, hints, suits):
+    fields = paged_fields(batch_of([1] * sequences, [1] * sequences, heads=32, kv_heads=8), **hints)
+    op, _ = attention(**fields | {name: fields[name][:1].expand(tokens, -1, -1) for name in ("q", "out")})
+    assert suits_line(op, Shape(rows=128, keys=64, workers=132)) == suits
+
+
 @pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
 def test_scratch_stays_under_64_mib_whatever_the_lengths(monkeypatch, tokens):
     for module in (launches, portable):
-        monkeypatch.setattr(module, "Launch", lambda *args, **options: SimpleNamespace(compiled=None))
-    monkeypatch.setattr(launches, "_seen", set())
+        monkeypatch.setattr(module, "Launch", lambda *args, **options: None)
     fields = paged_fields(batch_of([1], [1], heads=32, kv_heads=8, head_dim=128))
     for name in ("q", "out"):
         fields[name] = fields[name].expand(tokens, -1, -1)

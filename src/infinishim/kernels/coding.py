@@ -21,6 +21,12 @@ _FLOAT8_APART = tl.constexpr(
     "{ .reg .b32 t; .reg .b16 l, h; prmt.b32 t, $2, 0, 0x3120; mov.b32 {l, h}, t;"
     " cvt.rn.f16x2.e4m3x2 $0, l; cvt.rn.f16x2.e4m3x2 $1, h; }"
 )
+# These turn them into two pairs of bfloat16, in order, by way of float32.
+_INT8_TO_BFLOAT16 = tl.constexpr(
+    "{ .reg .b32 t, a<4>; xor.b32 t, $2, 0x80808080;"
+    + "".join(f" prmt.b32 a{i}, t, 0x4B000000, 0x744{i}; sub.f32 a{i}, a{i}, 0f4B000080;" for i in range(4))
+    + " prmt.b32 $0, a0, a1, 0x7632; prmt.b32 $1, a2, a3, 0x7632; }"
+)
 
 
 def as_loaded(cache: TensorSpec, platform: Platform) -> TensorSpec:
@@ -56,6 +62,19 @@ def decoded_keys(tile: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.
     if PTX and tile.dtype == tl.int8:
         tile = tl.inline_asm_elementwise(_INT8_IN_ORDER, "=r,=r,r", [tile], tl.float16, is_pure=True, pack=4)
     return decoded(tile, DTYPE)
+
+
+@triton.jit
+def widened(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """A tile of int8 or float8 as float16 or bfloat16. It uses PTX."""
+    if tl.float16 == DTYPE:
+        tile = decoded_keys(tile, DTYPE, True)
+    elif tile.dtype == tl.int8:
+        tile = tl.inline_asm_elementwise(_INT8_TO_BFLOAT16, "=r,=r,r", [tile], tl.bfloat16, is_pure=True, pack=4)
+    else:
+        # Straight from float16, the conversion would take the unit that the softmax needs.
+        tile = tile.to(tl.float16).to(tl.float32).to(tl.bfloat16)
+    return tile
 
 
 @triton.jit

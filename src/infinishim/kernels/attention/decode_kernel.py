@@ -21,7 +21,7 @@ from infinishim.kernels.attention.common import (
     store_rows,
     visible,
 )
-from infinishim.kernels.attention.decode_line import find_stretch, key_at, measure
+from infinishim.kernels.attention.decode_line import SCAN, find_stretch, key_at, measure
 from infinishim.kernels.attention.decode_merge import piece_rows, write_note
 from infinishim.kernels.coding import decoded, decoded_keys, decoded_pairs, float16_scale
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
@@ -67,9 +67,9 @@ def attend_stretch(
 
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
-    share, at, stop, seq, seq_at = find_stretch(
-        worker, workers, batch, gap, cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step,
-        leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
+    share, gap, at, stop, seq, seq_at = find_stretch(
+        tl.arange(0, SCAN), worker, workers, batch, gap, cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k,
+        cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
     )  # fmt: skip
 
     # A tile's rows are the heads of one group, token after token.

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from infinishim.kernels.attention.common import key_range, query_range
 
-_SCAN = tl.constexpr(256)
+SCAN = tl.constexpr(256)
 """Sequences whose lengths are read at once."""
 
 
@@ -39,36 +39,53 @@ def measure(
 
 
 @triton.jit
+def _sum_and_max(total: tl.tensor, most: tl.tensor, other_total: tl.tensor, other_most: tl.tensor) -> tuple:
+    return total + other_total, tl.maximum(most, other_most)
+
+
+@triton.jit
 def find_stretch(
-    worker: tl.tensor, workers: tl.tensor, batch: tl.tensor, gap: tl.tensor,
+    scan: tl.tensor, worker: tl.tensor, workers: tl.tensor, batch: tl.tensor, gap: tl.tensor,
     cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor,
     kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Every worker's share, where this one's starts and stops, its first sequence and where that starts."""
-    lengths = tl.zeros([_SCAN], tl.int32)
+    """Every worker's share, the gap, where this worker starts and stops, its first sequence and where that starts."""
+    lengths = scan * 0
     if cu_q is not None:
         lengths = lengths.to(tl.int64)
     scanned = worker * 0
     while scanned < batch:
-        seqs = scanned + tl.arange(0, _SCAN)
+        seqs = scanned + scan
         _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
             tl.minimum(seqs, batch - 1), cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k,
             cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
         )  # fmt: skip
         lengths += tl.where(seqs < batch, seq_steps + gap, 0)
-        scanned += _SCAN
-    line = tl.sum(lengths) - gap
-    share = (line + workers - 1) // workers
+        scanned += SCAN
+    total, longest = tl.reduce((lengths, lengths), 0, _sum_and_max)
+    share = (total - gap + workers - 1) // workers
+    # Equal sequences may do better with whole workers each. The gap then fills the last one's stretch.
+    each = tl.maximum(workers // batch, 1)
+    part = (longest - gap + each - 1) // each
+    if (batch <= tl.minimum(workers, SCAN)) & (longest * batch == total) & (part < share):
+        padding = (part * each - longest).to(tl.int32)
+        share, total, lengths, gap = (
+            part,
+            part * each * batch,
+            tl.where(scan < batch, lengths + padding, 0),
+            gap + padding,
+        )
+    line = total - gap
     at = worker * share
     stop = tl.minimum(at + share, line)
 
     seq, seq_at, searching = worker * 0, at * 0, (at < stop) & (batch > 1)
     while searching:
-        if batch > _SCAN:  # Otherwise `lengths` holds each sequence's own already.
+        if batch > SCAN:  # Otherwise `lengths` holds each sequence's own already.
             _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
-                tl.minimum(seq + tl.arange(0, _SCAN), batch - 1), cu_q, cu_q_step, q_len, kv_lens,
+                tl.minimum(seq + scan, batch - 1), cu_q, cu_q_step, q_len, kv_lens,
                 kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
                 grain, SPAN, PACKED,
             )  # fmt: skip
@@ -77,8 +94,8 @@ def find_stretch(
         count = tl.sum(passed.to(tl.int32))
         seq += count
         seq_at += tl.sum(tl.where(passed, lengths, 0))
-        searching = count == _SCAN
-    return share, tl.maximum(at, seq_at), stop, seq, seq_at
+        searching = count == SCAN
+    return share, gap, tl.maximum(at, seq_at), stop, seq, seq_at
 
 
 @triton.jit

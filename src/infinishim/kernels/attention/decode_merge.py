@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from infinishim.kernels.attention.common import UNSPECIALIZED
-from infinishim.kernels.attention.pieces import merge_row, row_at, row_words
+from infinishim.kernels.attention.pieces import merge_rows, row_at, row_words
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 _WORDS = 8
@@ -25,13 +25,18 @@ def scratch_size(workers: int, rows: int, value_dim: int) -> int:
 
 
 @triton.jit
+def first_piece(scratch: tl.tensor, workers: tl.tensor) -> tl.tensor:
+    return scratch + workers * _NOTE
+
+
+@triton.jit
 def piece_rows(
     scratch: tl.tensor, workers: tl.tensor, worker: tl.tensor, opens: tl.tensor, token: tl.tensor,
     head: tl.tensor, piece_tokens: tl.tensor, HEADS: tl.constexpr, DV: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Pointers to rows of one of a worker's two pieces."""
     row = ((2 * worker + opens.to(tl.int32)) * piece_tokens + token) * HEADS + head.to(tl.int32)
-    return row_at(scratch + workers * _NOTE, row, DV)
+    return row_at(first_piece(scratch, workers), row, DV)
 
 
 @triton.jit
@@ -52,29 +57,39 @@ def write_note(
     tl.store(note + 4, q_count)
 
 
-@triton.jit(do_not_specialize=(*UNSPECIALIZED, "workers", "piece_tokens", "deep"))
+@triton.jit(do_not_specialize=(*UNSPECIALIZED, "workers", "piece_tokens", "form"))
 def merge_pieces(
     out: tl.tensor, out_seq: tl.tensor, out_token: tl.tensor, out_head: tl.tensor, out_dim: tl.tensor,
     lse: tl.tensor, lse_seq: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor,
-    scratch: tl.tensor, workers: tl.tensor, piece_tokens: tl.tensor, deep: tl.tensor,
-    Q_UNIT: tl.constexpr, HEADS: tl.constexpr, DV: tl.constexpr, EARLY: tl.constexpr,
-    WIDE_PIECES: tl.constexpr, WIDE_DV: tl.constexpr, DEEP_PIECES: tl.constexpr, DEEP_DV: tl.constexpr,
+    scratch: tl.tensor, workers: tl.tensor, piece_tokens: tl.tensor, form: tl.tensor,
+    Q_UNIT: tl.constexpr, HEADS: tl.constexpr, DV: tl.constexpr, EARLY: tl.constexpr, FEW_HEADS: tl.constexpr,
+    FEW: tl.constexpr, FEW_DV: tl.constexpr, SOME: tl.constexpr, SOME_DV: tl.constexpr, MANY: tl.constexpr,
+    MANY_DV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per row, note and block of columns. `deep` tiles hold many pieces and few columns."""
+    """Programs for each note, block of columns and head, which take turns at its tokens.
+
+    By `form`, a tile has few pieces of `FEW_HEADS` heads, or some or many pieces of one.
+    """
     release_later_kernels(EARLY)
     await_earlier_kernels(EARLY)
-    token, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
+    together = tl.where(form == 0, FEW_HEADS, 1)
+    parts = tl.where(form == 0, (HEADS + FEW_HEADS - 1) // FEW_HEADS, HEADS)
+    token, head = tl.program_id(0) // parts, (tl.program_id(0) % parts * together).to(tl.int64)
     note = _note(scratch, tl.program_id(1))
     pieces, opener, seq = tl.load(note), tl.load(note + 1), tl.load(note + 2).to(tl.int64)
-    q_at, q_count = (tl.load(note + 3) + token).to(tl.int64), tl.load(note + 4)
-    if (pieces > 1) & (token < q_count):
+    q_start, tokens = tl.load(note + 3), tl.minimum(tl.load(note + 4), piece_tokens)
+    while (pieces > 1) & (token < tokens):
+        q_at = (q_start + token).to(tl.int64)
         row = out + (seq * out_seq + q_at * out_token + head * out_head) * Q_UNIT
         # A worker's piece that opens an item lies behind the one that continues another.
         base = piece_rows(scratch, workers, opener, opener * 0, token, head, piece_tokens, HEADS, DV)
         half = piece_tokens * HEADS
-        if deep != 0:
-            log_sum = merge_row(row, out_dim, base, half, 2 * half, pieces, tl.program_id(2), DV, DEEP_PIECES, DEEP_DV)
-        else:
-            log_sum = merge_row(row, out_dim, base, half, 2 * half, pieces, tl.program_id(2), DV, WIDE_PIECES, WIDE_DV)
-        if lse is not None:
-            tl.store(lse + seq * lse_seq + head * lse_head + q_at * lse_token, log_sum)
+        lse_at = 0 if lse is None else seq * lse_seq + head * lse_head + q_at * lse_token
+        for FORM in tl.static_range(3):
+            if form == FORM:
+                merge_rows(
+                    row, out_head, out_dim, lse, lse_at, lse_head, base, half, 2 * half, pieces, HEADS - head,
+                    tl.program_id(2), DV, (FEW, SOME, MANY)[FORM], (FEW_HEADS, 1, 1)[FORM],
+                    (FEW_DV, SOME_DV, MANY_DV)[FORM], Q_UNIT,
+                )  # fmt: skip
+        token += tl.num_programs(0) // parts

@@ -51,10 +51,11 @@ def is_hopper(platform: Platform) -> bool:
 
 
 def _obstacles(op: AttentionProblem) -> Iterator[str]:
-    if op.k.itemsize != 2:
-        yield f"the cache is {op.k.dtype}; the Hopper kernel needs float16 or bfloat16"
-    if not all(0 < size <= 256 and size % 8 == 0 for size in (op.head_dim, op.value_dim)):
-        yield f"head sizes are {op.head_dim} and {op.value_dim}; the Hopper kernel needs multiples of 8 up to 256"
+    if op.q.itemsize != 2:
+        yield f"q is {op.q.dtype}; the Hopper kernel needs float16 or bfloat16"
+    unit = 16 if op.k.itemsize == 1 else 8
+    if not all(0 < size <= 256 and size % unit == 0 for size in (op.head_dim, op.value_dim)):
+        yield f"head sizes are {op.head_dim} and {op.value_dim}; the Hopper kernel needs multiples of {unit} up to 256"
     for spec in (op.q, op.k, op.v, op.out):
         if not (spec.is_aligned and spec.last_is_dense):
             yield f"{spec.name} has strides {spec.strides}; the Hopper kernel needs dense rows on 16-byte boundaries"

@@ -67,6 +67,19 @@ def cached_keys(op: AttentionProblem) -> int:
     return _CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize)
 
 
+def suits_line(op: AttentionProblem, shape: Shape) -> bool:
+    """Whether to share out the keys as decode does, which needs no plan.
+
+    That reads a sequence's keys anew for each of its tiles, and knows nothing of causality. So the average sequence
+    must be one tile, and the masked keys of the longest one possible must take less time than planning.
+    """
+    span = shape.rows // op.group
+    if op.num_splits == 1 or not 0 < op.query_tokens <= op.batch * span or op.kv_heads > shape.workers:
+        return False
+    masked = op.most_queries**2 / 2 * op.kv_heads / span
+    return masked <= 2 * _PLAN_TIME * shape.workers
+
+
 def divide(op: AttentionProblem, shape: Shape) -> Division:
     slots, keys = _slots(op, shape.rows), most_keys(op)
     if op.batch_invariant:  # no hint may change a result

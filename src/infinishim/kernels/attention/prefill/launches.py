@@ -1,7 +1,6 @@
 """Put a prefill kernel between the planner and the merge, with scratch that is bounded from metadata alone."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from infinishim.core.platform import Platform
@@ -17,45 +16,54 @@ from infinishim.kernels.launch import Launch, Steps, padded
 from infinishim.kernels.profiles import profile_of
 from infinishim.kernels.scratch import scratch_spec, with_scratch
 
-_PLANNERS = ((16, 64), (256, 256))
-"""For a small batch and for any other: the sequences that are sorted at once, and the threads."""
+_PLANNERS = ((16, 64), (64, 256), (256, 256))
+"""For ever larger batches: the sequences that are sorted at once, and the threads."""
 _MERGERS = 16
 """Programs of the merge, per multiprocessor."""
 
-Attend = Callable[[dict[str, Any]], Launch]
-"""Builds the main launch from the arguments that the kernels share."""
 
-_seen: set[tuple[object, bool]] = set()
+def planned(
+    op: AttentionProblem, platform: Platform, shape: Shape, attend: Callable[[dict[str, Any]], Launch]
+) -> Steps:
+    """The launches of a prefill. `attend` builds the main one, from the arguments that the kernels share."""
+    division = divide(op, shape)
+    arguments = _arguments(op, platform, division)
+    launches = [attend(arguments)]
+    if division.piece_tokens:
+        launches.append(_merge(op, platform, division, arguments))
+    if not division.pieces:
+        planner = next((each for each in _PLANNERS if op.batch <= each[0]), _PLANNERS[-1])
+        launches.insert(0, _plan(op, platform, shape, division, arguments, *planner))
+    elif shape.draws and arguments["most_units"] > shape.workers:
+        launches.insert(0, _reset(op, platform, arguments))
+    return with_scratch(arguments["scratch"], *launches)
 
 
-def planned(op: AttentionProblem, platform: Platform, shape: Shape, attend: Attend, *others: Attend) -> Steps:
-    """The launches of a prefill.
+def build_helpers(op: AttentionProblem, platform: Platform, shape: Shape) -> None:
+    """Build every launch that `planned` may put around the main one."""
+    division = divide(op, shape)
+    arguments = _arguments(op, platform, division)
+    for planner in _PLANNERS:
+        _plan(op, platform, shape, division, arguments, *planner)
+    _merge(op, platform, division, arguments)
+    _reset(op, platform, arguments)
 
-    The first call of a kind also compiles what it goes without, `others` too, so that no later size compiles anything.
-    """
-    division, device, early = divide(op, shape), op.q.device, early_launch_options(platform)
+
+def _arguments(op: AttentionProblem, platform: Platform, division: Division) -> dict[str, Any]:
     units = division.slots + division.spare_units
     size = schedule_words(op.batch, units) + division.piece_tokens * op.heads * row_words(op.value_dim)
-    scratch = scratch_spec((size,), "float32", device, op.tensors)
-    arguments = {
+    return {
         **common.query_arguments(op), **common.key_arguments(op, platform), **common.score_arguments(op),
-        "scratch": scratch, "most_units": units, "even_pieces": division.pieces, "EARLY": bool(early),
+        "scratch": scratch_spec((size,), "float32", op.q.device, op.tensors), "most_units": units,
+        "even_pieces": division.pieces, "EARLY": bool(early_launch_options(platform)),
     }  # fmt: skip
-    main = attend(arguments)
-    small, large = (partial(_plan, op, platform, shape, division, arguments, *each) for each in _PLANNERS)
-    merge = partial(_merge, op, platform, division, arguments)
-    options = {"num_warps": 1, **early}
-    reset = partial(Launch, reset_counter, (1,), device, options=options, scratch=scratch, EARLY=bool(early))
-    if (main.compiled, op.batch_invariant) not in _seen:
-        for build in (small, large, merge, reset, *(partial(other, arguments) for other in others)):
-            build()
-        _seen.add((main.compiled, op.batch_invariant))
-    launches = [main, merge()] if division.piece_tokens else [main]
-    if not division.pieces:
-        launches.insert(0, small() if op.batch <= _PLANNERS[0][0] else large())
-    elif shape.draws and units > shape.workers:
-        launches.insert(0, reset())
-    return with_scratch(scratch, *launches)
+
+
+def _reset(op: AttentionProblem, platform: Platform, arguments: dict[str, Any]) -> Launch:
+    options = {"num_warps": 1, **early_launch_options(platform)}
+    return Launch(
+        reset_counter, (1,), op.q.device, options=options, scratch=arguments["scratch"], EARLY=arguments["EARLY"]
+    )
 
 
 def _plan(
@@ -80,5 +88,5 @@ def _merge(op: AttentionProblem, platform: Platform, division: Division, argumen
         merge_split_rows, (min(rows, -(-_MERGERS * (platform.multiprocessors or 1) // parts)), parts), op.q.device,
         options={"num_warps": 1, "num_stages": 1, **early_launch_options(platform)},
         **{name: value for name, value in arguments.items() if name in merge_split_rows.arg_names},
-        HEADS=op.heads, BLOCK_DV=block_dv,
+        HEADS=op.heads, BLOCK_DV=block_dv, INVARIANT=op.batch_invariant,
     )  # fmt: skip

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from infinishim.kernels.attention.common import clamp, read_index
-from infinishim.kernels.attention.pieces import merge_row, row_at
+from infinishim.kernels.attention.pieces import merge_rows, row_at
 from infinishim.kernels.attention.prefill.schedule import MERGED, parts_of, pieces_in, place_of, read_sequence
 from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 _FEW_PIECES, _MANY_PIECES = tl.constexpr(4), tl.constexpr(16)
+_HEADS = tl.constexpr(4)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -18,9 +19,12 @@ def merge_split_rows(
     lse: tl.tensor, lse_seq: tl.tensor, lse_head: tl.tensor, lse_token: tl.tensor, cu_q: tl.tensor,
     cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor, scratch: tl.tensor, most_units: tl.tensor,
     even_pieces: tl.tensor, Q_UNIT: tl.constexpr, HEADS: tl.constexpr, DV: tl.constexpr, BLOCK_DV: tl.constexpr,
-    EARLY: tl.constexpr,
+    INVARIANT: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one block of columns of one row after another."""
+    """A program takes one block of columns of one row after another or, if rows outnumber programs, of a few heads.
+
+    That changes the order of the sums, so `INVARIANT` rules it out.
+    """
     release_later_kernels(EARLY)
     await_earlier_kernels(EARLY)
     header, _first_units, first_tokens, sequences, _units = parts_of(scratch, batch)
@@ -32,9 +36,11 @@ def merge_split_rows(
     elif cu_q is not None:
         begin = clamp(read_index(cu_q, cu_q_step, begin), 0, q_len).to(tl.int32)
         end = clamp(read_index(cu_q, cu_q_step, batch), 0, q_len).to(tl.int32)
-    at = begin * HEADS + tl.program_id(0)
-    while at < end * HEADS:
-        token = at // HEADS
+    together = tl.where(((end - begin) * HEADS > tl.num_programs(0)) & (not INVARIANT), _HEADS, 1)
+    parts = tl.where(together > 1, (HEADS + _HEADS - 1) // _HEADS, HEADS)
+    at = begin * parts + tl.program_id(0)
+    while at < end * parts:
+        token, head = at // parts, at % parts * together
         if even_pieces == 0:
             place = place_of(first_tokens, batch, token)
             token -= tl.load(first_tokens + place)
@@ -43,13 +49,16 @@ def merge_split_rows(
         else:
             seq, pieces, stored, count = token // q_len, even_pieces + 0, token + 0, tokens + 0
             token -= seq * q_len
-        base = row_at(rows, stored.to(tl.int64) * HEADS + at % HEADS, DV)
-        wide_seq, q_at, head = seq.to(tl.int64), token.to(tl.int64), (at % HEADS).to(tl.int64)
-        row, part = out + (wide_seq * out_seq + q_at * out_token + head * out_head) * Q_UNIT, tl.program_id(1)
-        if pieces > _FEW_PIECES:
-            log_sum = merge_row(row, out_dim, base, 0, count * HEADS, pieces, part, DV, _MANY_PIECES, BLOCK_DV)
-        else:
-            log_sum = merge_row(row, out_dim, base, 0, count * HEADS, pieces, part, DV, _FEW_PIECES, BLOCK_DV)
-        if lse is not None:
-            tl.store(lse + wide_seq * lse_seq + head * lse_head + q_at * lse_token, log_sum)
+        base = row_at(rows, stored.to(tl.int64) * HEADS + head, DV)
+        wide_seq, q_at = seq.to(tl.int64), token.to(tl.int64)
+        row = out + (wide_seq * out_seq + q_at * out_token + head.to(tl.int64) * out_head) * Q_UNIT
+        lse_at = 0 if lse is None else wide_seq * lse_seq + head.to(tl.int64) * lse_head + q_at * lse_token
+        form = tl.where(together > 1, 0, tl.where(pieces > _FEW_PIECES, 1, 2))
+        for FORM in tl.static_range(3):
+            if form == FORM:
+                merge_rows(
+                    row, out_head, out_dim, lse, lse_at, lse_head, base, 0, count * HEADS, pieces, HEADS - head,
+                    tl.program_id(1), DV, _MANY_PIECES if FORM == 1 else _FEW_PIECES, 1 if FORM else _HEADS, BLOCK_DV,
+                    Q_UNIT,
+                )  # fmt: skip
         at += tl.num_programs(0)

@@ -21,7 +21,9 @@ INVARIANT_KEYS, INVARIANT_PIECES = tl.constexpr(1024), tl.constexpr(16)
 _UNIT_COST = tl.constexpr(224.0)
 """Starting and ending a unit takes about as long as this many keys."""
 _PIECE_COST = tl.constexpr(256.0)
-"""And writing and merging a piece of a full tile."""
+"""And writing a piece of a full tile."""
+_MERGE_COST = tl.constexpr(600.0)
+"""And merging one such piece for each worker, which nothing overlaps."""
 _LIMITS = tl.constexpr(32)
 _SIZES = ("workers", "slots", "spare_units", "piece_tokens", "group", "kv_heads", "rows", "block_keys", "cached_keys")
 
@@ -90,7 +92,9 @@ def _plan(
     total, large, large_work = (
         tl.zeros([_LIMITS], tl.float32), tl.zeros([_LIMITS], tl.float32), tl.zeros([_LIMITS], tl.float32)
     )  # fmt: skip
-    tallest, excess = tl.zeros([_LIMITS], tl.float32), tl.zeros([_LIMITS], tl.float32)
+    tallest, added, stored = (
+        tl.zeros([_LIMITS], tl.float32), tl.zeros([_LIMITS], tl.float32), tl.zeros([_LIMITS], tl.float32)
+    )  # fmt: skip
     units_before, merged_before, stored_before = batch * 0, batch * 0, batch * 0
     for PASS in tl.static_range(3):
         if PASS == 1:
@@ -102,6 +106,8 @@ def _plan(
         if PASS == 2:
             waves = tl.ceil(large / workers) * large_work / tl.maximum(large, 1.0)
             finish = tl.maximum(tl.maximum(total / workers, tallest), waves)
+            finish += stored * (group * kv_heads * _MERGE_COST / (rows * workers))
+            excess = tl.maximum(added / (spare_units + 1e-9), stored / (piece_tokens + 1e-9)) * 1.001
             best = tl.argmin(tl.where((excess > 1) & (index > 0), float("inf"), finish), 0)
             chosen = tl.sum(tl.where(index == best, per_key, 0.0))
             sane = cu_q is None or tl.sum(queries) <= q_len  # offsets that fall give sequences the same queries
@@ -127,8 +133,8 @@ def _plan(
                 large += tl.sum(units * above, 0)
                 large_work += tl.sum(units * above * (cost - above * spread / 2), 0)
                 tallest = tl.maximum(tallest, tl.max(cost, 0))
-                stored = tl.where(parts > 1, parts * count[:, None] * (1 / (piece_tokens + 1e-9)), 0.0)
-                excess += tl.sum(tl.maximum(stored, units * (1 - each) * (1 / (spare_units + 1e-9))), 0) * 1.001
+                stored += tl.sum(tl.where(parts > 1, parts * count[:, None], 0.0), 0)
+                added += tl.sum((parts - 1) * (tiles * kv_heads)[:, None], 0)
             if PASS == 2:
                 pieces = tl.where(sane, _chosen_pieces(count, most, chosen, INVARIANT), 1)
                 weight = tl.minimum(most / pieces, 2.0**22).to(tl.int32) * WIDTH + (WIDTH - 1 - lanes)

@@ -1,12 +1,14 @@
 """The prefill kernel for any device that runs Triton 3.1, and for every form of `AttentionProblem`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from infinishim.core.platform import Platform
+from infinishim.kernels.attention.alternatives import with_alternatives
 from infinishim.kernels.attention.common import (
     LOG2_E,
     LOWEST,
@@ -22,7 +24,7 @@ from infinishim.kernels.attention.common import (
 )
 from infinishim.kernels.attention.pieces import row_at
 from infinishim.kernels.attention.prefill.division import Shape
-from infinishim.kernels.attention.prefill.launches import planned
+from infinishim.kernels.attention.prefill.launches import build_helpers, planned
 from infinishim.kernels.attention.prefill.schedule import parts_of, pieces_in, read_unit
 from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, even_unit
 from infinishim.kernels.attention.problem import AttentionProblem
@@ -112,8 +114,9 @@ def build(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
             BLOCK_REST=min(padded(op.head_dim - block_d, _LEAST), block_d), BLOCK_DV=block_dv,
         )  # fmt: skip
 
-    return planned(
-        op, platform, Shape(tiling.rows, tiling.keys, (platform.multiprocessors or 2) * tiling.residents), attend
+    shape = Shape(tiling.rows, tiling.keys, (platform.multiprocessors or 2) * tiling.residents)
+    return with_alternatives(
+        op, partial(planned, op, platform, shape, attend), partial(build_helpers, op, platform, shape)
     )
 
 

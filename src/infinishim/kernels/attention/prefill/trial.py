@@ -18,8 +18,12 @@ from infinishim.kernels.launch import TRITON_VERSION, padded
 TESTED = ((3, 6),)
 """Releases on which all the kernel's tests have passed on a GPU."""
 
-_BATCHES = (((1100, 1, 37), (1100, 9000, 4001)), ((900, 700, 5), (900, 700, 333)))
-"""Queries and keys: more tiles than multiprocessors, planned and partly split, then brief and unplanned."""
+_BATCHES = (
+    ((1100, 1, 37), (1100, 9000, 4001)),
+    ((900, 700, 5), (900, 700, 333)),
+    ((3, 1, 20, 2) * 4, (9000, 300, 4001, 77) * 4),
+)
+"""Queries and keys: planned and partly split, then brief and unplanned, then along decode's line."""
 
 _faults: dict[tuple[object, ...], str] = {}
 
@@ -32,7 +36,8 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
         return f"Triton is {triton.__version__}; the Hopper kernel needs 3.6 or later"
     if not (op.q.device.startswith("cuda") and torch.cuda.is_available()):  # a question about another machine
         return ""
-    kind = (op.q.device, op.q.dtype, padded(max(op.head_dim, op.value_dim), 64), (op.page_size or 0) % 128 == 0)
+    width = padded(max(op.head_dim, op.value_dim), 64)
+    kind = (op.q.device, op.q.dtype, op.k.dtype, width, (op.page_size or 0) % 128 == 0)
     if kind not in _faults:
         if torch.cuda.is_current_stream_capturing():
             return f"the Hopper kernel must be tried on Triton {triton.__version__} first; warm up before capturing"
@@ -54,16 +59,20 @@ def _difference(like: AttentionProblem, platform: Platform, queries: tuple[int, 
     def randn(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype)
 
-    pages = len(keys) * width
+    def cache(size: int) -> torch.Tensor:
+        return randn(width, page_size, 2, size).to(getattr(torch, like.k.dtype))
+
     tensors = {
         "q": randn(sum(queries), 16, like.head_dim),
-        "k": randn(pages, page_size, 2, like.head_dim),
-        "v": randn(pages, page_size, 2, like.value_dim),
+        "k": cache(like.head_dim),
+        "v": cache(like.value_dim),
         "out": randn(sum(queries), 16, like.value_dim),
-        "table": torch.randperm(pages, generator=generator, device=device).view(-1, width),
+        "table": torch.randint(width, (len(keys), width), generator=generator, device=device),
         "kv_lens": torch.tensor(keys, device=device),
         "cu_q": torch.tensor([0, *itertools.accumulate(queries)], device=device),
     }
+    if like.k_scale:
+        tensors |= {name: torch.tensor([0.5, 1.25], device=device) for name in ("k_scale", "v_scale")}
     specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
     op = AttentionProblem(**specs, scale=like.head_dim**-0.5, window_right=0)  # type: ignore[arg-type]
     results = []

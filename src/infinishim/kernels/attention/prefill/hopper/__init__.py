@@ -1,34 +1,31 @@
 """The prefill kernel for Hopper GPUs, in Gluon.
 
-One program stays on each multiprocessor and draws tiles from a counter. One warp group finds them and loads
-their inputs, while the others compute.
+One program stays on each multiprocessor. One warp group finds its tiles and loads their inputs, while the others
+compute. For a cache of 8 bits, one more turns the keys and values into the queries' type.
 """
 
 from functools import partial
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-
 from infinishim.core.platform import Platform
-from infinishim.kernels.attention.prefill.division import Shape, divide, most_keys
-from infinishim.kernels.attention.prefill.hopper.compute import compute
-from infinishim.kernels.attention.prefill.hopper.load import load
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, TEAMS, THREADS, allocate
-from infinishim.kernels.attention.prefill.launches import planned
-from infinishim.kernels.attention.prefill.schedule import pieces_in
-from infinishim.kernels.attention.prefill.tiles import UNSPECIALIZED, is_cramped
+from infinishim.kernels.attention.alternatives import with_alternatives
+from infinishim.kernels.attention.common import key_arguments
+from infinishim.kernels.attention.decode_launches import Line, on_line
+from infinishim.kernels.attention.prefill.division import Shape, divide, most_keys, suits_line
+from infinishim.kernels.attention.prefill.hopper.kernel import LINE, prefill_hopper
+from infinishim.kernels.attention.prefill.hopper.shared import ROWS, THREADS
+from infinishim.kernels.attention.prefill.launches import build_helpers, planned
+from infinishim.kernels.attention.prefill.tiles import is_cramped
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
 
-_SLOT_STRIDES = ("k_slot", "v_slot")
-"""Compiled in, so that a thread reaches all keys of its run from one address."""
 _BUFFER_BYTES = 224 * 1024
 """Shared memory for the queries and the ring."""
-_TILE_ROWS = TEAMS.value * ROWS.value
-_REGISTERS = 168
-"""Per thread at launch: all that there are for three warp groups."""
+_REGISTERS = 512
+"""For one thread of each warp group together."""
+_WIDENED = 4
+"""Blocks in the ring behind an inlet: the keys and values in use, and the next."""
 _BRIEF_KEYS = 1024
 """Up to this many keys in a unit of work, its start and end count for more than its steps."""
 
@@ -42,14 +39,30 @@ class Tiling(NamedTuple):
     """Per computing thread, once the loader has given up what it does not need."""
     staged: bool = False
     """Whether results pass through shared memory."""
+    held: bool = True
+    """Whether queries stay in registers."""
+    teams: int = 2
+    """Warp groups that compute."""
+    lined: bool = False
+    """Whether it can also work along decode's line."""
+
+    @property
+    def rows(self) -> int:
+        return self.teams * ROWS.value
 
 
 _TILINGS = {
-    64: (Tiling(128, False, staged=True), Tiling(128, True, staged=True)),
-    128: (Tiling(64, False, staged=True), Tiling(128, True, 232)),
-    256: (Tiling(64, False), Tiling(64, True)),
+    64: (Tiling(128, False, staged=True, lined=True), Tiling(128, True, 160, held=False, teams=3)),
+    128: (Tiling(64, False, staged=True, lined=True), Tiling(128, True, 232)),
+    256: (Tiling(64, False, held=False, lined=True), Tiling(64, True, held=False)),
 }
 """By the heads' width: for brief units of work, and for long ones."""
+_CODED_TILINGS = {
+    64: Tiling(128, True, 200, staged=True, lined=True),
+    128: Tiling(64, True, 200, staged=True, lined=True),
+    256: Tiling(64, True, 256, held=False, teams=1, lined=True),
+}
+"""For caches of 8 bits, where one more warp group needs registers."""
 
 
 def _width(op: AttentionProblem) -> int:
@@ -69,76 +82,57 @@ def _is_matrix(op: AttentionProblem, keys: int) -> bool:
 
 def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     """The launches for an `op` that suits the kernel."""
-    pieces = divide(op, Shape(_TILE_ROWS, 0, platform.multiprocessors)).pieces
-    is_brief = most_keys(op) <= _BRIEF_KEYS * max(pieces, 1) or op.most_queries * op.group <= _TILE_ROWS
-    brief, long = _TILINGS[_width(op)]
-    if is_cramped(op):
-        long = brief._replace(bulk=True)
-    tilings = (brief, long) if is_brief and not op.batch_invariant else (long, brief)
-    return build(op, platform, *tilings)
+    brief, long = (_CODED_TILINGS[_width(op)],) * 2 if op.k.itemsize == 1 else _TILINGS[_width(op)]
+    if is_cramped(op) and op.k.itemsize == 2:
+        long = brief._replace(bulk=True, lined=False)
+    shape = _shape(platform, brief)
+    in_brief, in_long = partial(_planned, op, platform, brief), partial(_planned, op, platform, long)
+    helpers = partial(build_helpers, op, platform, shape)
+    if op.batch_invariant:
+        return with_alternatives(op, in_long, helpers)
+    along_line = partial(_along_line, op, platform, brief)
+    pieces = divide(op, shape).pieces
+    if not pieces and suits_line(op, shape):
+        chosen = along_line
+    elif most_keys(op) <= _BRIEF_KEYS * max(pieces, 1) or op.most_queries * op.group <= brief.rows:
+        chosen = in_brief
+    else:
+        chosen = in_long
+    return with_alternatives(op, chosen, in_long, along_line if op.group <= brief.rows else in_brief, helpers)
 
 
-def build(op: AttentionProblem, platform: Platform, tiling: Tiling, *others: Tiling) -> Steps:
-    """The launches with one tiling. The `others` are only compiled."""
-    shape = Shape(_TILE_ROWS, tiling.keys, platform.multiprocessors, draws=True)
-    return planned(op, platform, shape, *(partial(_attend, op, platform, each) for each in (tiling, *others)))
+def _shape(platform: Platform, tiling: Tiling) -> Shape:
+    return Shape(tiling.rows, tiling.keys, platform.multiprocessors, draws=True)
 
 
-def _attend(op: AttentionProblem, platform: Platform, tiling: Tiling, arguments: dict[str, Any]) -> Launch:
-    width = _width(op)
+def _planned(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
+    def attend(arguments: dict[str, Any]) -> Launch:
+        unused = dict.fromkeys(LINE, 0 if tiling.lined else None)
+        return _attend(op, platform, tiling, min(arguments["most_units"], platform.multiprocessors), arguments | unused)
+
+    return planned(op, platform, _shape(platform, tiling), attend)
+
+
+def _along_line(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
+    workers = max(1, platform.multiprocessors // op.kv_heads)
+    others = {**key_arguments(op, platform), "most_units": 0, "even_pieces": 0, "workers": workers}
+    line = Line(tiling.rows // op.group, tiling.keys, workers)
+    return on_line(
+        op, platform, line, lambda given: _attend(op, platform, tiling, workers * op.kv_heads, given | others)
+    )
+
+
+def _attend(
+    op: AttentionProblem, platform: Platform, tiling: Tiling, programs: int, arguments: dict[str, Any]
+) -> Launch:
+    width, coded = _width(op), op.k.itemsize == 1
+    stages = (_BUFFER_BYTES // (2 * width) - tiling.rows) // tiling.keys
+    widened = max(_WIDENED, min(stages // 2, 6))
+    options = {"num_warps": THREADS.value // 32, "maxnreg": _REGISTERS // (1 + coded + tiling.teams) // 8 * 8}
     return Launch(
-        _prefill_hopper, (min(arguments["most_units"], platform.multiprocessors),), op.q.device,
-        options={"num_warps": THREADS.value // 32, "maxnreg": _REGISTERS, **early_launch_options(platform)},
-        **{name: value for name, value in arguments.items() if name in _prefill_hopper.arg_names},
-        WIDTH=width, KEYS=tiling.keys, STAGES=(_BUFFER_BYTES // (2 * width) - _TILE_ROWS) // tiling.keys,
-        BULK=tiling.bulk and _is_matrix(op, tiling.keys), STAGED=tiling.staged, REGISTERS=tiling.registers,
-    )  # fmt: skip
-
-
-@gluon.jit(do_not_specialize=[name for name in UNSPECIALIZED if name not in _SLOT_STRIDES])
-def _prefill_hopper(
-    q: gl.tensor, q_seq: gl.tensor, q_token: gl.tensor, q_head: gl.tensor,
-    out: gl.tensor, out_seq: gl.tensor, out_token: gl.tensor, out_head: gl.tensor,
-    lse: gl.tensor, lse_seq: gl.tensor, lse_head: gl.tensor, lse_token: gl.tensor,
-    cu_q: gl.tensor, cu_q_step: gl.tensor, batch: gl.tensor, q_len: gl.tensor,
-    k: gl.tensor, k_page: gl.tensor, k_slot: gl.constexpr, k_head: gl.tensor,
-    v: gl.tensor, v_page: gl.tensor, v_slot: gl.constexpr, v_head: gl.tensor,
-    table: gl.tensor, table_seq: gl.tensor, table_step: gl.tensor, kv_lens: gl.tensor, kv_lens_step: gl.tensor,
-    cu_k: gl.tensor, cu_k_step: gl.tensor, batch_idx: gl.tensor, batch_idx_step: gl.tensor,
-    leftpad: gl.tensor, leftpad_step: gl.tensor, kv_len: gl.tensor, appended: gl.tensor, capacity: gl.tensor,
-    pages: gl.tensor, scale: gl.tensor, softcap: gl.tensor, alibi: gl.tensor, alibi_seq: gl.tensor,
-    alibi_step: gl.tensor, window_left: gl.tensor, window_right: gl.tensor, sinks: gl.tensor, sinks_step: gl.tensor,
-    most_units: gl.tensor, even_pieces: gl.tensor, scratch: gl.tensor,
-    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr,
-    DV: gl.constexpr, EARLY: gl.constexpr, WIDTH: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr,
-    BULK: gl.constexpr, STAGED: gl.constexpr, REGISTERS: gl.constexpr,
-) -> None:  # fmt: skip
-    shared = allocate(q.dtype.element_ty, STAGES, KEYS, WIDTH)
-    FLOORED: gl.constexpr = window_left is not None or leftpad is not None
-    HELD: gl.constexpr = WIDTH <= 128
-    piece_rows = pieces_in(scratch, batch, most_units)
-    # The loader goes first: only there do arguments stay in constant memory, where they cost no registers.
-    # Gluon cannot assign a tuple that holds None, so the tuples are spelled out in place.
-    gl.warp_specialize(
-        [
-            (load, (
-                shared, (q, q_seq, q_token, q_head), (k, k_page, k_slot, k_head), (v, v_page, v_slot, v_head),
-                (cu_q, cu_q_step, batch, q_len),
-                (kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity),
-                (table, table_seq, table_step, batch_idx, batch_idx_step, pages), (window_left, window_right),
-                most_units, even_pieces, scratch, GROUP, KV_HEADS, PAGE, PACKED, D, DV, BULK, EARLY,
-            )),
-            (compute, (
-                0, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
-                (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, STAGED,
-            )),
-            (compute, (
-                1, shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
-                (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step), scale, softcap,
-                piece_rows, GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, STAGED,
-            )),
-        ],
-        [4, 4],
-        [REGISTERS, REGISTERS],
+        prefill_hopper, (programs,), op.q.device, options=options | early_launch_options(platform),
+        **{name: value for name, value in arguments.items() if name in prefill_hopper.arg_names},
+        WIDTH=width, KEYS=tiling.keys, STAGES=widened if coded else stages, INLETS=2 * (stages - widened) * coded,
+        TEAMS=tiling.teams, HELD=tiling.held, BULK=tiling.bulk and _is_matrix(op, tiling.keys), STAGED=tiling.staged,
+        REGISTERS=tiling.registers,
     )  # fmt: skip

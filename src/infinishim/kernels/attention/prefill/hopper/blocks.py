@@ -1,4 +1,4 @@
-"""Copy blocks of K and V into the ring.
+"""Copy blocks of K and V into shared memory.
 
 `cp.async` costs the same for small pages as for large ones, and fills unused slots with zeros, so that no NaN
 in the cache reaches a product. Whole blocks within one page may go by the tensor memory accelerator instead.
@@ -8,10 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from infinishim.kernels.attention.prefill.hopper.shared import THREADS, UNIT, Plan, Shared, advance, copy_layout
-
-RUN = gl.constexpr(8)
-"""Consecutive keys that a thread copies. They must lie in one page."""
+from infinishim.kernels.attention.prefill.hopper.shared import THREADS, Plan, Ring, advance, copy_layout
 
 # Triton 3.9 renames both.
 _start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -19,10 +16,23 @@ _start_bulk_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_
 
 
 @gluon.constexpr_function
-def run_layout(keys: int, width: int) -> gl.SliceLayout:
-    """One element for each run of `copy_layout(RUN, width)`, held by the threads that copy that run."""
-    shape, steps = [keys // RUN.value, RUN.value], [1, 2, 4, 8, 16, 32]
-    same_run = [[0, 0] for step in steps if step < width // UNIT.value]
+def unit_of(dtype: gl.dtype) -> int:
+    """Elements in 16 bytes."""
+    return 128 // dtype.primitive_bitwidth
+
+
+@gluon.constexpr_function
+def run_of(keys: int, width: int, dtype: gl.dtype) -> int:
+    """Consecutive keys that a thread copies. They must lie in one page."""
+    return min(8, keys * width // unit_of(dtype) // THREADS.value)
+
+
+@gluon.constexpr_function
+def run_layout(keys: int, width: int, dtype: gl.dtype) -> gl.SliceLayout:
+    """One element for each run of a block, held by the threads that copy that run."""
+    run, steps = run_of(keys, width, dtype), [1, 2, 4, 8, 16, 32]
+    shape = [keys // run, run]
+    same_run = [[0, 0] for step in steps if step < width // unit_of(dtype)]
     spread = same_run + [[step, 0] for step in steps if step < shape[0]]
     next_key = [[0, step] for step in steps if step < shape[1]]
     return gl.SliceLayout(1, gl.DistributedLinearLayout(next_key + spread[7:], spread[:5], spread[5:7], [], shape))
@@ -41,35 +51,37 @@ def copy(buffer: gl.shared_memory_descriptor, rows: gl.tensor, wanted: gl.tensor
 
 
 @gluon.jit
-def describe(shared: Shared, source: gl.tuple) -> gl.tensor:
+def describe(ring: Ring, source: gl.tuple) -> gl.tensor:
     """A cache as a matrix whose rows are a slot apart."""
-    LENGTH: gl.constexpr = source[2] * UNIT
+    LENGTH: gl.constexpr = source[2] * unit_of(ring.blocks.dtype)
     return tma.make_tensor_descriptor(
-        source[0], [2**31 - 1, LENGTH], [LENGTH, 1], [shared.ring.shape[1], shared.ring.shape[2]], shared.ring.layout
+        source[0], [2**31 - 1, LENGTH], [LENGTH, 1], [ring.blocks.shape[1], ring.blocks.shape[2]], ring.blocks.layout
     )
 
 
 @gluon.jit
 def load_block(
-    shared: Shared, stage: gl.tensor, phase: gl.tensor, plan: Plan, key: gl.tensor, page: gl.tensor, slot: gl.tensor,
+    ring: Ring, stage: gl.tensor, phase: gl.tensor, plan: Plan, key: gl.tensor, page: gl.tensor, slot: gl.tensor,
     source: gl.tuple, matrix: gl.tensor, SIZE: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Fill `stage` with the block from `key` on, and return the next stage and phase.
 
     `page` and `slot` are those at which each run begins or, with a `matrix`, the block.
     """
-    KEYS: gl.constexpr = shared.ring.shape[1]
-    WIDTH: gl.constexpr = shared.ring.shape[2]
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(RUN, WIDTH))
+    KEYS: gl.constexpr = ring.blocks.shape[1]
+    WIDTH: gl.constexpr = ring.blocks.shape[2]
+    UNIT: gl.constexpr = unit_of(ring.blocks.dtype)
+    RUN: gl.constexpr = run_of(KEYS, WIDTH, ring.blocks.dtype)
+    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(RUN, WIDTH, UNIT))
     base, page_stride, slot_stride, head_stride = source
-    buffer, full = shared.ring.index(stage), shared.block_full.index(stage)
+    buffer, full = ring.blocks.index(stage), ring.full.index(stage)
     begin = page.to(gl.int64) * page_stride + slot.to(gl.int64) * slot_stride + plan.kv_head.to(gl.int64) * head_stride
     whole = (key >= plan.some_from) & (key + KEYS <= plan.some_to)
-    mbarrier.wait(shared.block_free.index(stage), phase ^ 1)
+    mbarrier.wait(ring.free.index(stage), phase ^ 1)
     if matrix is not None:
         if whole:
             row, column = begin // slot_stride, begin % slot_stride
-            mbarrier.expect(full, KEYS * WIDTH * 2)
+            mbarrier.expect(full, KEYS * WIDTH * 16 // UNIT)
             _start_bulk_copy(matrix, [row.to(gl.int32), column.to(gl.int32) * UNIT], full, buffer)
             mbarrier.arrive(full, count=THREADS - 1)
         else:
@@ -87,4 +99,4 @@ def load_block(
             keys = key + gl.arange(0, KEYS, layout)
             copy(buffer, rows, (keys >= plan.some_from) & (keys < plan.some_to), SIZE)
         async_copy.mbarrier_arrive(full, increment_count=False)
-    return advance(shared, stage, phase)
+    return advance(ring, stage, phase)

@@ -6,14 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-TEAMS = gl.constexpr(2)
-"""Computing warp groups."""
 ROWS = gl.constexpr(64)
-"""Rows of a tile that each team owns."""
+"""Rows of a tile that each team, or computing warp group, owns."""
 THREADS = gl.constexpr(128)
 """Threads in a warp group."""
 UNIT = gl.constexpr(8)
-"""Elements in 16 bytes: what a thread copies at once, and the unit of every outer stride."""
+"""Queries' elements in 16 bytes: what a thread copies at once, and the unit of every outer stride."""
+
+meet = getattr(gl, "barrier", None) or gl.thread_barrier
+"""Wait for all threads of the warp group. Later releases of Triton rename it."""
 
 
 class Plan(NamedTuple):
@@ -45,18 +46,27 @@ _PLANS = gl.constexpr(4)
 """Plans that are kept: a tile's results are written after the next has begun, and the loader runs ahead."""
 
 
-class Shared(NamedTuple):
-    """The buffers, with barriers that flip each time that one has been filled or has become free."""
+class Ring(NamedTuple):
+    """Blocks in the order of their use: K0, K1, V0, K2, V1 and so on.
 
+    A block's barriers flip each time that it has been filled, or has become free.
+    """
+
+    blocks: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+class Shared(NamedTuple):
     plans: gl.shared_memory_descriptor
     q: gl.shared_memory_descriptor
     """A buffer for each team."""
     tile_full: gl.shared_memory_descriptor
     tile_free: gl.shared_memory_descriptor
-    ring: gl.shared_memory_descriptor
-    """Blocks in the order of their use: K0, K1, V0, K2, V1 and so on."""
-    block_full: gl.shared_memory_descriptor
-    block_free: gl.shared_memory_descriptor
+    inlet: Ring
+    """What the loader fills. Unless the cache has 8 bits, it is the ring."""
+    ring: Ring
+    """What the teams read."""
 
 
 @gluon.jit
@@ -67,25 +77,46 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
     return barriers
 
 
+@gluon.constexpr_function
+def _block_layout(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=2)
+
+
 @gluon.jit
-def allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+def _ring(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, WRITERS: gl.constexpr,
+    READERS: gl.constexpr,
+) -> Ring:  # fmt: skip
+    blocks = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], _block_layout(DTYPE, WIDTH))
+    return Ring(blocks, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
+
+
+@gluon.jit
+def allocate(
+    DTYPE: gl.constexpr, CODE: gl.constexpr, TEAMS: gl.constexpr, STAGES: gl.constexpr, INLETS: gl.constexpr,
+    KEYS: gl.constexpr, WIDTH: gl.constexpr,
+) -> Shared:  # fmt: skip
     """A buffer is full once each loading thread's copies have landed; a tile also waits for its plan."""
-    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    if INLETS:
+        inlet, ring = _ring(CODE, INLETS, KEYS, WIDTH, THREADS, 1), _ring(DTYPE, STAGES, KEYS, WIDTH, 1, TEAMS)
+    else:
+        ring = _ring(DTYPE, STAGES, KEYS, WIDTH, THREADS, TEAMS)
+        inlet = ring
     return Shared(
         gl.allocate_shared_memory(gl.int32, [_PLANS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], layout),
+        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], _block_layout(DTYPE, WIDTH)),
         _barriers(1, THREADS + 1).index(0),
-        _barriers(1, TEAMS).index(0),
-        gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], layout),
-        _barriers(STAGES, THREADS),
-        _barriers(STAGES, TEAMS),
+        _barriers(1, TEAMS + (INLETS > 0)).index(0),
+        inlet,
+        ring,
     )
 
 
 @gluon.jit
-def advance(shared: Shared, stage: gl.tensor, phase: gl.tensor) -> tuple:
-    """The next stage of the ring, and the parity of the pass over it."""
-    wraps = stage == shared.ring.shape[0] - 1
+def advance(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> tuple:
+    """The next stage of a ring, and the parity of the pass over it."""
+    wraps = stage == ring.blocks.shape[0] - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
@@ -111,10 +142,10 @@ def read_plan(shared: Shared, tile: gl.tensor) -> Plan:
 
 
 @gluon.constexpr_function
-def copy_layout(run: int, width: int) -> gl.BlockedLayout:
-    """Each thread has 16 bytes in each of `run` consecutive rows."""
-    across = width // UNIT.value
-    return gl.BlockedLayout([run, UNIT.value], [32 // across, across], [4, 1], [1, 0])
+def copy_layout(run: int, width: int, unit: int = UNIT.value) -> gl.BlockedLayout:
+    """Each thread has `unit` elements in each of `run` consecutive rows."""
+    across = width // unit
+    return gl.BlockedLayout([run, unit], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ def _sector_layout(width: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def store(
     acc: gl.tensor, top: gl.tensor, total: gl.tensor, plan: Plan, out: gl.tuple, lse: gl.tuple, sinks: gl.tuple,
-    piece_rows: gl.tensor, buffer: gl.shared_memory_descriptor,
+    v_scales: gl.tuple, piece_rows: gl.tensor, buffer: gl.shared_memory_descriptor,
     TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
 ) -> None:  # fmt: skip
     """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch.
@@ -32,6 +32,8 @@ def store(
     sink = None
     if sinks[0] is not None:
         sink = sinks_of(sinks[0], sinks[1], heads, real & (plan.piece == 0))
+    if v_scales[0] is not None:
+        acc *= gl.load(v_scales[0] + plan.kv_head * v_scales[1])
     acc, log_sum = softmax_end(acc, per_row(top, acc), per_row(gl.sum(total, 1), acc), sink)
     if plan.stored >= 0:
         starts = row_at(piece_rows, (plan.stored + rows // GROUP).to(gl.int64) * HEADS + heads, DV)

@@ -1,0 +1,21 @@
+"""A call's sizes choose among several kernels. All are compiled at the first call, so that no later one waits."""
+
+from collections.abc import Callable, Hashable
+
+from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.launch import Steps, compiled_together
+
+_ready: set[tuple[Hashable, bool]] = set()
+"""The variants whose alternatives are compiled, and whether that was for `batch_invariant` calls."""
+
+
+def with_alternatives(op: AttentionProblem, build: Callable[[], Steps], *alternatives: Callable[[], object]) -> Steps:
+    """`build()`. The first call of a kind also builds the `alternatives`, and drops their results."""
+    with compiled_together() as launches:
+        steps = build()
+        if is_new := any((launch.variant, op.batch_invariant) not in _ready for launch in launches):
+            for alternative in alternatives:
+                alternative()
+    if is_new:
+        _ready.update((launch.variant, op.batch_invariant) for launch in launches)
+    return steps

@@ -1,0 +1,65 @@
+"""Tiles from the line of `decode_line.py`, with the pieces and notes that `decode_merge.py` reads."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from infinishim.kernels.attention.decode_line import SCAN, find_stretch, key_at, measure
+from infinishim.kernels.attention.decode_merge import write_note
+from infinishim.kernels.attention.prefill.hopper.feed import load_tile
+from infinishim.kernels.attention.prefill.hopper.shared import Shared
+
+
+@gluon.jit
+def load_stretch(
+    shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, k_matrix: gl.tensor, v_matrix: gl.tensor, offsets: gl.tuple,
+    lengths: gl.tuple, paging: gl.tuple, windows: gl.tuple, line: gl.tuple, scratch: gl.tensor, GROUP: gl.constexpr,
+    KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr, DV: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Load a tile for each item of this program's stretch, and return their number."""
+    cu_q, cu_q_step, batch, q_len = offsets
+    window_left, window_right = windows
+    workers, piece_tokens, grain, gap, note_per_seq = line
+    SPAN: gl.constexpr = max(shared.q.shape[0] * shared.q.shape[1] // GROUP, 1)
+    worker, lane = gl.program_id(0) // KV_HEADS, gl.program_id(0) % KV_HEADS
+    scan = gl.arange(0, SCAN, gl.BlockedLayout([2], [32], [4], [0]))
+    share, gap, at, stop, seq, seq_at = find_stretch(
+        scan, worker, workers, batch, gap, cu_q, cu_q_step, q_len, *lengths, window_left, grain, SPAN, PACKED
+    )
+    if (lane == 0) & (note_per_seq == 0):
+        write_note(scratch, worker, 0, 0, 0, 0, 0)
+    stage, phase, tile = 0, 0, 0
+    while at < stop:
+        q_start, q_count, origin, first, end, steps, seq_steps = measure(
+            seq, cu_q, cu_q_step, q_len, *lengths, window_left, grain, SPAN, PACKED
+        )
+        item = seq * 0
+        if seq_steps > steps:
+            item = ((at - seq_at) // steps).to(gl.int32)
+        item_at = seq_at + item.to(at.dtype) * steps
+        until = gl.minimum(item_at + steps, stop)
+        low = gl.maximum(key_at(first, at - item_at, grain), first)
+        high = gl.minimum(key_at(first, until - item_at, grain), end)
+        opens = at == item_at
+        start, count = q_start + item * SPAN, gl.minimum(q_count - item * SPAN, SPAN)
+        position = end - q_count + item * SPAN
+        all_from, all_to = low, high
+        if window_left is not None:
+            all_from = gl.maximum(low, position + count - 1 - window_left)
+        if window_right is not None:
+            all_to = gl.minimum(high, position + window_right + 1)
+        stored = gl.where(until - at == steps, -1, (2 * worker + opens.to(gl.int32)) * piece_tokens)
+        unit = (
+            opens, low, high, all_from, all_to, position, seq, start, count, lane, seq * 0, 1 - opens.to(gl.int32),
+            stored, origin,
+        )  # fmt: skip
+        stage, phase = load_tile(
+            shared, stage, phase, tile, unit, q, k, v, k_matrix, v_matrix, paging, GROUP, PAGE, D, DV
+        )
+        tile += 1
+        if opens & (lane == 0):
+            pieces = (item_at + steps - 1) // share - worker + 1
+            write_note(scratch, gl.where(note_per_seq != 0, seq, worker), pieces, worker, seq, start, count)
+        finished = until == seq_at + seq_steps
+        at = gl.where(finished, until + gap, until)
+        seq, seq_at = seq + finished.to(gl.int32), gl.where(finished, at, seq_at)
+    return tile
