@@ -5,6 +5,8 @@ python benchmarks/features.py [--count N [--first SEED]]
 
 import argparse
 import functools
+import itertools
+import statistics
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +28,12 @@ STEP = 1 / 32
 """The int8 caches' scale. Its multiples are exact in bfloat16, so that the reference sees the same values."""
 MILD_CAP = 1000.0
 """It costs what any cap does, and moves these scores too little for the reference to need it."""
+LARGE = 2**28
+"""Bytes of keys and values in bfloat16."""
+COMPARISONS = (
+    ("bf16", "fp8"), ("bf16", "int8"), ("flashinfer fp8", "fp8"), ("batch_invariant", "bf16"), ("soft cap", "bf16"),
+    ("fa3", "portable"),
+)  # fmt: skip
 
 
 def native(scene: Scene, caches: peers.Caches | None = None, invariant: bool = False, **options: Any) -> Replay:
@@ -45,7 +53,7 @@ def eight_bits(row: Workload) -> Iterator[tuple[str, Replay]]:
     scene, one = Scene(row, "cuda"), torch.ones((), device="cuda")
     caches = peers.fp8_caches(scene)
     yield "fp8", native(scene, caches, k_scale=one, v_scale=one)
-    if peers.installed("flashinfer") and row.head_dim == 128:
+    if peers.installed("flashinfer") and row is not MLA:
         yield from (("flashinfer fp8", checked(scene, calls)) for calls in peers.flashinfer_variants(scene, caches))
     scene = Scene(row, "cuda")
     k, v = ((cache / STEP).round().clamp(-127, 127).to(torch.int8) for cache in (scene.k_cache, scene.v_cache))
@@ -67,15 +75,30 @@ def contenders(row: Workload) -> Iterator[tuple[str, Replay]]:
             yield from (("fa3", checked(scene, calls)) for calls in peers.fa3_variants(scene))
 
 
+def summarise(results: dict[Workload, dict[str, float]]) -> Iterator[str]:
+    """For each comparison, the first one's time over the second's."""
+    kinds = {
+        "decode": [times for row, times in results.items() if row.op == "decode"],
+        "large decode": [times for row, times in results.items() if row.op == "decode" and row.kv_bytes >= LARGE],
+        "prefill": [times for row, times in results.items() if row.op == "prefill"],
+    }
+    for (kind, rows), (first, second) in itertools.product(kinds.items(), COMPARISONS):
+        if ratios := [times[first] / times[second] for times in rows if first in times and second in times]:
+            mean, low, high = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+            yield f"{kind}, {first} / {second}: {mean:.2f} ({low:.2f} to {high:.2f}) over {len(ratios)} rows"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, help="time this many drawn shapes instead of the built-in workloads")
-    parser.add_argument("--first", type=int, default=1000, help="the kernels were tuned on seeds below 1000")
+    parser.add_argument("--first", type=int, default=2000, help="the kernels were tuned on seeds below 2000")
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
+    results = {}
     for row in [*read_workloads(), MLA] if options.count is None else sweep(options.first, options.count):
-        times = in_turns(contenders(row))
+        results[row] = times = in_turns(contenders(row))
         print(f"{row.name:22} µs:", ", ".join(f"{name} {time:.1f}" for name, time in times.items()), flush=True)
+    print(*summarise(results), sep="\n")
 
 
 if __name__ == "__main__":

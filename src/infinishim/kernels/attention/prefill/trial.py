@@ -23,7 +23,7 @@ _BATCHES = (
     ((900, 700, 5), (900, 700, 333)),
     ((3, 1, 20, 2) * 4, (9000, 300, 4001, 77) * 4),
 )
-"""Queries and keys: planned and partly split, then brief and unplanned, then along decode's line."""
+"""Queries and keys: planned and partly split, then brief and whole, then along decode's line."""
 
 _faults: dict[tuple[object, ...], str] = {}
 

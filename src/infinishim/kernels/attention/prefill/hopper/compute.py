@@ -32,10 +32,10 @@ def _turn_code(verb: str, team: int) -> str:
 
 
 @gluon.jit
-def _turn(shared: Shared, VERB: gl.constexpr, TEAM: gl.constexpr) -> None:
-    """Wait for a team's turn at the tensor cores ("sync"), or give it that turn ("arrive")."""
-    if shared.q.shape[0] > 1:
-        gl.inline_asm_elementwise(_turn_code(VERB, TEAM % shared.q.shape[0]), "=r", [], gl.int32, is_pure=False, pack=1)
+def _turn(TURNS: gl.constexpr, VERB: gl.constexpr, TEAM: gl.constexpr) -> None:
+    """Wait for a team's turn at the tensor cores ("sync"), or give it that turn ("arrive"). `TURNS` teams do so."""
+    if TURNS > 1:
+        gl.inline_asm_elementwise(_turn_code(VERB, TEAM % TURNS), "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -52,15 +52,28 @@ def _as_operand(shared: Shared, weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _await_step(shared: Shared, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, BOTH: gl.constexpr) -> None:
+    """Wait for the block at `stage`, with which the first of a tile's remaining `steps` begins, or for `BOTH` of its.
+
+    The last step has one block. Copies by rows land in order, so the wait for the second covers the first.
+    """
+    if BOTH:  # noqa: SIM102
+        if steps > 1:
+            stage, phase = advance(shared.ring, stage, phase)
+    mbarrier.wait(shared.ring.full.index(stage), phase)
+
+
+@gluon.jit
 def _rest(
     shared: Shared, stage: gl.tensor, phase: gl.tensor, blocks: gl.tensor, TEAM: gl.constexpr, HELD: gl.constexpr
 ) -> tuple:
     """The steps behind the first, for a team that has no rows: it passes on its turns and frees the blocks."""
+    TURNS: gl.constexpr = shared.q.shape[0]
     if not HELD:
         mbarrier.arrive(shared.tile_free, pred=blocks > 1)
     for _ in range(1, blocks):
-        _turn(shared, "sync", TEAM)
-        _turn(shared, "arrive", TEAM + 1)
+        _turn(TURNS, "sync", TEAM)
+        _turn(TURNS, "arrive", TEAM + 1)
         for _ in gl.static_range(2):
             meet()
             mbarrier.arrive(shared.ring.free.index(stage))
@@ -74,14 +87,17 @@ def compute(
     TEAM: gl.constexpr, shared: Shared, out: gl.tuple, lse: gl.tuple, windows: gl.tuple, biases: gl.tuple,
     sinks: gl.tuple, scales: gl.tuple, softcap: gl.tensor, piece_rows: gl.tensor, GROUP: gl.constexpr,
     HEADS: gl.constexpr, DV: gl.constexpr, FLOORED: gl.constexpr, HELD: gl.constexpr, STAGED: gl.constexpr,
+    LEAN: gl.constexpr,
 ) -> None:  # fmt: skip
     """Answer one team's rows of each tile that the loader announces.
 
     Queries that are `HELD` stay in registers. Their buffer is then free for `STAGED` results to pass through.
+    A `LEAN` team writes no pieces, takes no turns, never rests, and meets the loader once in a step.
     """
     KEYS: gl.constexpr = shared.ring.blocks.shape[1]
     WIDTH: gl.constexpr = shared.ring.blocks.shape[2]
     SLOPED: gl.constexpr = biases[0] is not None
+    TURNS: gl.constexpr = 0 if LEAN else shared.q.shape[0]
     buffer = shared.q.index(TEAM)
     column: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
     acc = gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH))
@@ -89,8 +105,8 @@ def compute(
     no_top = gl.full([ROWS], LOWEST, gl.float32, column)
     no_total = gl.zeros([ROWS, SUMS], gl.float32, _product_layout(SUMS))
     top, total = no_top, no_total
-    if shared.q.shape[0] == TEAM + 1:
-        _turn(shared, "arrive", 0)
+    if TURNS == TEAM + 1:
+        _turn(TURNS, "arrive", 0)
 
     # Between steps, `stage` is the next block to use, and it is full.
     stage, phase, tile, blocks = shared.ring.blocks.shape[0] - 1, 1, 0, 1
@@ -99,7 +115,7 @@ def compute(
         # behind the last stale keys; neither result is used.
         values = stage
         keys, phase = advance(shared.ring, values, phase)
-        _turn(shared, "sync", TEAM)
+        _turn(TURNS, "sync", TEAM)
         summing = warpgroup_mma(pending, shared.ring.blocks.index(values), acc, use_acc=blocks > 1, is_async=True)
         mbarrier.wait(shared.tile_full, tile & 1)
         plan = read_plan(shared, tile)
@@ -107,13 +123,13 @@ def compute(
         queries = buffer.load(_operand_layout(KEYS)) if HELD else buffer
         mbarrier.wait(shared.ring.full.index(keys), phase, pred=blocks > 0)
         scoring = _start_scores(shared, keys, queries)
-        _turn(shared, "arrive", TEAM + 1)
+        _turn(TURNS, "arrive", TEAM + 1)
         acc = warpgroup_mma_wait(1, [summing])
         if tile > 0:
             mbarrier.arrive(shared.ring.free.index(values))
             store(
                 acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, scales[3:], piece_rows,
-                buffer if STAGED else None, TEAM, GROUP, HEADS, DV,
+                buffer if STAGED else None, TEAM, GROUP, HEADS, DV, LEAN,
             )  # fmt: skip
         sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
         scale = scales[0]
@@ -126,16 +142,20 @@ def compute(
         mbarrier.arrive(shared.ring.free.index(keys))
         if not HELD:
             mbarrier.arrive(shared.tile_free, pred=blocks == 1)
-        # Setting these tells the compiler that their registers are free while the results are written.
-        acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
+        if not LEAN:
+            # Setting these tells the compiler that their registers are free while a piece is written.
+            acc, pending, top, total = gl.zeros_like(acc), gl.zeros_like(pending), no_top, no_total
         if blocks > 0:
             weights, top, total, _ = weigh(scores, key, plan, sight, no_top, no_total, scale, softcap, SLOPED, FLOORED)
             pending = _as_operand(shared, weights)
         stage, phase = advance(shared.ring, keys, phase)
-        mbarrier.wait(shared.ring.full.index(stage), phase, pred=blocks > 0)
+        if not LEAN:
+            mbarrier.wait(shared.ring.full.index(stage), phase, pred=blocks > 0)
+        elif blocks > 0:
+            _await_step(shared, stage, phase, blocks, LEAN)
 
         steps = blocks
-        if TEAM > 0:  # noqa: SIM102
+        if TEAM > 0 and not LEAN:  # noqa: SIM102
             if plan.row + TEAM * ROWS >= plan.queries * GROUP:
                 stage, phase = _rest(shared, stage, phase, blocks, TEAM, HELD)
                 steps = 1
@@ -143,22 +163,26 @@ def compute(
             keys = stage
             values, phase = advance(shared.ring, keys, phase)
             key -= KEYS
-            _turn(shared, "sync", TEAM)
+            _turn(TURNS, "sync", TEAM)
             scoring = _start_scores(shared, keys, queries)
-            mbarrier.wait(shared.ring.full.index(values), phase)
+            if not LEAN:
+                mbarrier.wait(shared.ring.full.index(values), phase)
             summing = warpgroup_mma(pending, shared.ring.blocks.index(values), acc, use_acc=block > 1, is_async=True)
-            _turn(shared, "arrive", TEAM + 1)
+            _turn(TURNS, "arrive", TEAM + 1)
             stage, phase = advance(shared.ring, values, phase)
             scores = warpgroup_mma_wait(1, [scoring])
-            mbarrier.arrive(shared.ring.free.index(keys))
+            if not LEAN:
+                mbarrier.arrive(shared.ring.free.index(keys))
             if not HELD:
                 mbarrier.arrive(shared.tile_free, pred=block + 1 == blocks)
             weights, top, total, decay = weigh(scores, key, plan, sight, top, total, scale, softcap, SLOPED, FLOORED)
             # This wait compiles to a loop, which stops the assembler from hoisting the next one above the softmax.
-            mbarrier.wait(shared.ring.full.index(stage), phase)
+            _await_step(shared, stage, phase, blocks - block, LEAN)
             acc = warpgroup_mma_wait(0, [summing])
+            if LEAN:
+                mbarrier.arrive(shared.ring.free.index(keys))
             mbarrier.arrive(shared.ring.free.index(values))
             pending = _as_operand(shared, weights)
             acc = rescale(acc, decay)
     if TEAM == 0:
-        _turn(shared, "sync", 0)
+        _turn(TURNS, "sync", 0)

@@ -36,7 +36,7 @@ def prefill_hopper(
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr,
     DV: gl.constexpr, EARLY: gl.constexpr, WIDTH: gl.constexpr, KEYS: gl.constexpr, STAGES: gl.constexpr,
     BULK: gl.constexpr, STAGED: gl.constexpr, REGISTERS: gl.constexpr, TEAMS: gl.constexpr, INLETS: gl.constexpr,
-    HELD: gl.constexpr,
+    HELD: gl.constexpr, LEAN: gl.constexpr,
 ) -> None:  # fmt: skip
     shared = allocate(q.dtype.element_ty, k.dtype.element_ty, TEAMS, STAGES, INLETS, KEYS, WIDTH)
     FLOORED: gl.constexpr = window_left is not None or leftpad is not None
@@ -56,7 +56,7 @@ def prefill_hopper(
             shared, (out, out_seq, out_token, out_head), (lse, lse_seq, lse_token, lse_head),
             (window_left, window_right), (alibi, alibi_seq, alibi_step), (sinks, sinks_step),
             (scale, k_scale, k_scale_step, v_scale, v_scale_step), softcap, piece_rows,
-            GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, STAGED,
+            GROUP, GROUP * KV_HEADS, DV, FLOORED, HELD, STAGED, LEAN,
         ),
         TEAMS, INLETS, REGISTERS,
     )  # fmt: skip

@@ -21,9 +21,9 @@ def _sector_layout(width: int) -> gl.DistributedLinearLayout:
 def store(
     acc: gl.tensor, top: gl.tensor, total: gl.tensor, plan: Plan, out: gl.tuple, lse: gl.tuple, sinks: gl.tuple,
     v_scales: gl.tuple, piece_rows: gl.tensor, buffer: gl.shared_memory_descriptor,
-    TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr,
+    TEAM: gl.constexpr, GROUP: gl.constexpr, HEADS: gl.constexpr, DV: gl.constexpr, WHOLE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch.
+    """A whole sequence's rows go to `out` and `lse`, and those of a piece to scratch, unless all are `WHOLE`.
 
     Passing through a `buffer` lets each thread write 16 bytes at a time, but takes more registers.
     """
@@ -35,7 +35,7 @@ def store(
     if v_scales[0] is not None:
         acc *= gl.load(v_scales[0] + plan.kv_head * v_scales[1])
     acc, log_sum = softmax_end(acc, per_row(top, acc), per_row(gl.sum(total, 1), acc), sink)
-    if plan.stored >= 0:
+    if not WHOLE and plan.stored >= 0:
         starts = row_at(piece_rows, (plan.stored + rows // GROUP).to(gl.int64) * HEADS + heads, DV)
         dims = gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))[None, :]
         gl.store(gl.multiple_of(starts[:, None] + dims, [16, 16]), acc, mask=real[:, None] & (dims < DV))
