@@ -1,6 +1,6 @@
 """What 8-bit caches, `batch_invariant`, a soft cap and the portable prefill kernel gain or cost. Needs a Hopper GPU.
 
-python benchmarks/features.py [--count N [--first SEED]]
+python benchmarks/features.py [--count N [--first SEED] [--large-decode]]
 """
 
 import argparse
@@ -75,11 +75,15 @@ def contenders(row: Workload) -> Iterator[tuple[str, Replay]]:
             yield from (("fa3", checked(scene, calls)) for calls in peers.fa3_variants(scene))
 
 
+def is_large_decode(row: Workload) -> bool:
+    return row.op == "decode" and row.kv_bytes >= LARGE
+
+
 def summarise(results: dict[Workload, dict[str, float]]) -> Iterator[str]:
     """For each comparison, the first one's time over the second's."""
     kinds = {
         "decode": [times for row, times in results.items() if row.op == "decode"],
-        "large decode": [times for row, times in results.items() if row.op == "decode" and row.kv_bytes >= LARGE],
+        "large decode": [times for row, times in results.items() if is_large_decode(row)],
         "prefill": [times for row, times in results.items() if row.op == "prefill"],
     }
     for (kind, rows), (first, second) in itertools.product(kinds.items(), COMPARISONS):
@@ -91,11 +95,13 @@ def summarise(results: dict[Workload, dict[str, float]]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, help="time this many drawn shapes instead of the built-in workloads")
-    parser.add_argument("--first", type=int, default=2000, help="the kernels were tuned on seeds below 2000")
+    parser.add_argument("--first", type=int, default=3000, help="the kernels were tuned on seeds below 3000")
+    parser.add_argument("--large-decode", action="store_true", help="of those shapes, only the large decodes")
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
     results = {}
-    for row in [*read_workloads(), MLA] if options.count is None else sweep(options.first, options.count):
+    rows = [*read_workloads(), MLA] if options.count is None else sweep(options.first, options.count)
+    for row in filter(is_large_decode, rows) if options.large_decode else rows:
         results[row] = times = in_turns(contenders(row))
         print(f"{row.name:22} µs:", ", ".join(f"{name} {time:.1f}" for name, time in times.items()), flush=True)
     print(*summarise(results), sep="\n")

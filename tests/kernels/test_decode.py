@@ -65,7 +65,7 @@ def pieces_of(batch, multiprocessors):
     return scratch.view(torch.int32)[: 8 * len(batch.q_lens) : 8].tolist()
 
 
-@pytest.mark.parametrize(("blocks", "workers", "pieces"), [(3, 7, 3), (4, 4, 2), (3, 2, 1)])
+@pytest.mark.parametrize(("blocks", "workers", "pieces"), [(3, 7, 3), (4, 4, 2), (3, 2, 1), (5, 8, 3)])
 def test_equal_sequences_get_equally_many_whole_workers(blocks, workers, pieces):
     assert pieces_of(batch_of([1, 1], [256 * blocks] * 2), workers) == [pieces] * 2
 

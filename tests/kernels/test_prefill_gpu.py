@@ -92,6 +92,19 @@ def test_random_batches_match(prepare, model):
         torch.testing.assert_close(lse.double(), expected_lse, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("model", ["size-64-page-256", "group-7-size-64", "size-64-alibi-sliding"])
+def test_long_work_with_small_heads_matches(model):
+    """On Hopper, three teams share each tile."""
+    options, changes = MODELS[model]
+    batch = batch_of([3000, 1, 70, 2000], [9000, 30_000, 70, 2100], **options)
+    op, args = attention(**paged_fields(batch, **changes))
+    platform = platform_of(op.q.device)
+    steps = prefill.prepare(op, platform)
+    steps(args)
+    assert_matches(batch.out, batch.expected(window=(changes.get("window_left", -1), -1)))
+    assert not prefill.suits_hopper(op, platform) or steps.steps[-2].arguments["TEAMS"] == 3
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.int8], ids=str)
 def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):

@@ -73,6 +73,12 @@ def test_packed_keys_and_dense_caches_match(kv_lens):
         assert_matches(batch.out, expected)
 
 
+def test_short_sequences_that_would_leave_a_second_wave_nearly_empty_match():
+    batch = batch_of([5] * 18, [700] * 18)
+    prepared(paged_fields(batch))()
+    assert_matches(batch.out, batch.expected())
+
+
 def test_graph_replays_after_lengths_change_and_wild_indices_stay_inside_the_tensors():
     batch = batch_of([3, 1, 0, 40, 2, 7, 1, 1], [5000, 700, 40, 1500, 2, 90, 1, 300])
     fenced = torch.full((len(batch.q) + 2, 32, 128), 7.0, dtype=torch.bfloat16, device="cuda")

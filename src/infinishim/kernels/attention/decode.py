@@ -25,8 +25,8 @@ _TILE_BYTES = 64 * 1024
 _OTHER_SHARED_BYTES = 16 * 1024
 _REGISTER_TILE = 8192
 """The most float32 elements of one tile in registers."""
-_CROWD = 3
-"""From this many sequences for each worker, two programs on a multiprocessor hide each other's starts."""
+_CROWD, _CROWD_KEYS = 3, 4096
+"""With so many sequences for each worker, none longer than this, two programs hide each other's starts."""
 
 
 class _Tiling(NamedTuple):
@@ -70,7 +70,7 @@ def _alone_or_paired(op: AttentionProblem, platform: Platform, queries: int, til
     if not (is_full and tiling.rows == MIN_ROWS and op.k.itemsize == 2 and platform.vendor == "nvidia"):
         return with_alternatives(op, alone)
     paired = partial(_build, op, platform, queries, tiling._replace(keys=tiling.keys // 2, residents=2))
-    is_crowd = op.num_splits != 1 and op.batch >= _CROWD * _grid(op, platform, tiling)[1]
+    is_crowd = op.num_splits != 1 and op.capacity <= _CROWD_KEYS and op.batch >= _CROWD * _grid(op, platform, tiling)[1]
     return with_alternatives(op, paired, alone) if is_crowd else with_alternatives(op, alone, paired)
 
 

@@ -67,7 +67,7 @@ def attend_stretch(
 
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
-    share, gap, at, stop, seq, seq_at = find_stretch(
+    share, at, stop, seq, seq_at = find_stretch(
         tl.arange(0, SCAN), worker, workers, batch, gap, cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k,
         cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
     )  # fmt: skip

@@ -1,5 +1,6 @@
 """Put a kernel whose workers share the line of `decode_line.py` before the merge, with the scratch that both use."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,10 +80,11 @@ def _merge_layout(op: AttentionProblem, line: Line, notes: int) -> tuple[tuple[i
     pieces = min(line.workers, blocks, int(_LONGEST * line.workers / max(op.batch, 1)) + 1)
     grids = [(tokens * -(-op.heads // form.heads), notes, -(-op.value_dim // form.columns)) for form in forms]
     rounds = [
-        -(-pieces // form.pieces) + x * y * z / _PROGRAMS_PER_ROUND
+        -(-pieces // form.pieces) + max(x * y * z / _PROGRAMS_PER_ROUND, 0.5)
         for form, (x, y, z) in zip(forms, grids, strict=True)
     ]
-    form = rounds.index(min(rounds))
+    # Among equals, the smallest tile is read soonest.
+    form = min(range(len(forms)), key=lambda form: (rounds[form], math.prod(forms[form])))
     return grids[form], {
         "form": form, "FEW_HEADS": few.heads, "FEW": few.pieces, "FEW_DV": few.columns, "SOME": some.pieces,
         "SOME_DV": some.columns, "MANY": many.pieces, "MANY_DV": many.columns,

@@ -3,6 +3,7 @@
 An item is up to `SPAN` queries of one sequence. The keys of all items are laid end to end on a line that
 counts in steps of `2 ** grain` keys, and each worker takes an equal stretch. A gap between sequences
 stands for the time it takes to start on one. An empty sequence takes one step, so that it is visited.
+If sequences are equally long, each gets as many whole workers instead, unless that makes a stretch longer.
 """
 
 import triton
@@ -39,11 +40,6 @@ def measure(
 
 
 @triton.jit
-def _sum_and_max(total: tl.tensor, most: tl.tensor, other_total: tl.tensor, other_most: tl.tensor) -> tuple:
-    return total + other_total, tl.maximum(most, other_most)
-
-
-@triton.jit
 def find_stretch(
     scan: tl.tensor, worker: tl.tensor, workers: tl.tensor, batch: tl.tensor, gap: tl.tensor,
     cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor,
@@ -51,7 +47,7 @@ def find_stretch(
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Every worker's share, the gap, where this worker starts and stops, its first sequence and where that starts."""
+    """Every worker's share, where this one starts and stops, its first sequence and where that starts."""
     lengths = scan * 0
     if cu_q is not None:
         lengths = lengths.to(tl.int64)
@@ -64,24 +60,19 @@ def find_stretch(
         )  # fmt: skip
         lengths += tl.where(seqs < batch, seq_steps + gap, 0)
         scanned += SCAN
-    total, longest = tl.reduce((lengths, lengths), 0, _sum_and_max)
-    share = (total - gap + workers - 1) // workers
-    # Equal sequences may do better with whole workers each. The gap then fills the last one's stretch.
-    each = tl.maximum(workers // batch, 1)
-    part = (longest - gap + each - 1) // each
-    if (batch <= tl.minimum(workers, SCAN)) & (longest * batch == total) & (part < share):
-        padding = (part * each - longest).to(tl.int32)
-        share, total, lengths, gap = (
-            part,
-            part * each * batch,
-            tl.where(scan < batch, lengths + padding, 0),
-            gap + padding,
-        )
-    line = total - gap
+    line = tl.sum(lengths) - gap
+    share = (line + workers - 1) // workers
     at = worker * share
     stop = tl.minimum(at + share, line)
 
     seq, seq_at, searching = worker * 0, at * 0, (at < stop) & (batch > 1)
+    if (batch > 1) & (batch <= tl.minimum(workers, SCAN)):
+        steps, each = tl.max(lengths) - gap, workers // batch
+        part = (steps + each - 1) // each
+        if ((steps + gap) * batch == line + gap) & (part <= share):
+            share, at, seq, searching = part, worker * part, worker // each, searching & False
+            seq_at = seq * each * part
+            stop = tl.where(seq < batch, tl.minimum(at + part, seq_at + steps), at)
     while searching:
         if batch > SCAN:  # Otherwise `lengths` holds each sequence's own already.
             _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
@@ -95,7 +86,7 @@ def find_stretch(
         seq += count
         seq_at += tl.sum(tl.where(passed, lengths, 0))
         searching = count == SCAN
-    return share, gap, tl.maximum(at, seq_at), stop, seq, seq_at
+    return share, tl.maximum(at, seq_at), stop, seq, seq_at
 
 
 @triton.jit

@@ -31,6 +31,7 @@ _SHARES = 1.4
 """A lone sequence needs no split if a worker's share is this many times its longest tile."""
 _MANY_WAVES = 8
 """Nor with so many tiles for each worker."""
+_SPARSE_WAVES = 1.5
 
 
 class Shape(NamedTuple):
@@ -68,7 +69,7 @@ def cached_keys(op: AttentionProblem) -> int:
 
 
 def suits_line(op: AttentionProblem, shape: Shape) -> bool:
-    """Whether to share out the keys as decode does, which needs no plan.
+    """Whether the keys can be shared out as decode does it, which needs no plan.
 
     That reads a sequence's keys anew for each of its tiles, and knows nothing of causality. So the average sequence
     must be one tile, and the masked keys of the longest one possible must take less time than planning.
@@ -78,6 +79,11 @@ def suits_line(op: AttentionProblem, shape: Shape) -> bool:
         return False
     masked = op.most_queries**2 / 2 * op.kv_heads / span
     return masked <= 2 * _PLAN_TIME * shape.workers
+
+
+def leaves_workers_idle(op: AttentionProblem, shape: Shape, division: Division) -> bool:
+    """Whether whole tiles make a second wave that is mostly empty, and lasts longer than a merge."""
+    return shape.workers < division.slots < _SPARSE_WAVES * shape.workers and most_keys(op) > _SHORT_KEYS // 2
 
 
 def divide(op: AttentionProblem, shape: Shape) -> Division:

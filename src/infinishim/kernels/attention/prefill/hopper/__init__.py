@@ -11,7 +11,14 @@ from infinishim.core.platform import Platform
 from infinishim.kernels.attention.alternatives import with_alternatives
 from infinishim.kernels.attention.common import key_arguments
 from infinishim.kernels.attention.decode_launches import Line, on_line
-from infinishim.kernels.attention.prefill.division import Shape, divide, most_keys, suits_line
+from infinishim.kernels.attention.prefill.division import (
+    Division,
+    Shape,
+    divide,
+    leaves_workers_idle,
+    most_keys,
+    suits_line,
+)
 from infinishim.kernels.attention.prefill.hopper.kernel import LINE, prefill_hopper
 from infinishim.kernels.attention.prefill.hopper.shared import ROWS, THREADS
 from infinishim.kernels.attention.prefill.hopper.tilings import Tiling, tilings_of, width_of
@@ -28,6 +35,8 @@ _WIDENED = 4
 """Blocks in the ring behind an inlet: the keys and values in use, and the next."""
 _BRIEF_KEYS = 1024
 """Up to this many keys in a unit of work, its start and end count for more than its steps."""
+_TALL_KEYS = 8192
+"""With fewer keys than this for each worker, taller tiles lose more in the last wave than they gain."""
 
 
 def _is_matrix(op: AttentionProblem, keys: int) -> bool:
@@ -50,15 +59,22 @@ def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     if op.batch_invariant:
         return with_alternatives(op, long, helpers)
     along_line, division = partial(_along_line, op, platform, tilings[1]), divide(op, shape)
-    if not division.pieces and suits_line(op, shape):
+    if (not division.pieces or leaves_workers_idle(op, shape, division)) and suits_line(op, shape):
         chosen = along_line
-    elif most_keys(op) > _BRIEF_KEYS * max(division.pieces, 1) and op.most_queries * op.group > shape.rows:
+    elif _is_long(op, shape, division, tilings[2]):
         chosen = long
     elif division.piece_tokens or op.query_tokens * op.group <= op.batch * ROWS.value:
         chosen = brief
     else:
         chosen = lean
     return with_alternatives(op, chosen, long, lean, along_line if op.group <= shape.rows else brief, helpers)
+
+
+def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tiling) -> bool:
+    keys = most_keys(op)
+    if keys <= _BRIEF_KEYS * max(division.pieces, 1) or op.most_queries * op.group <= brief.rows:
+        return False
+    return long.rows == brief.rows or division.slots * keys >= _TALL_KEYS * brief.workers
 
 
 def _shape(platform: Platform, tiling: Tiling) -> Shape:

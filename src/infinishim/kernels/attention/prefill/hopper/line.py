@@ -22,7 +22,7 @@ def load_stretch(
     SPAN: gl.constexpr = max(shared.q.shape[0] * shared.q.shape[1] // GROUP, 1)
     worker, lane = gl.program_id(0) // KV_HEADS, gl.program_id(0) % KV_HEADS
     scan = gl.arange(0, SCAN, gl.BlockedLayout([2], [32], [4], [0]))
-    share, gap, at, stop, seq, seq_at = find_stretch(
+    share, at, stop, seq, seq_at = find_stretch(
         scan, worker, workers, batch, gap, cu_q, cu_q_step, q_len, *lengths, window_left, grain, SPAN, PACKED
     )
     if (lane == 0) & (note_per_seq == 0):
