@@ -75,11 +75,12 @@ def test_no_worker_starts_on_a_second_sequence_for_a_small_gain():
 
 
 @pytest.mark.parametrize("queries", [1, 5])
-@pytest.mark.parametrize("workers", [3, 12, 40])
-def test_few_some_and_many_pieces_merge_alike(queries, workers):
-    batch = batch_of([queries, 1], [64 * workers, 9], heads=3, head_dim=256, value_dim=16, page_size=64)
+@pytest.mark.parametrize("form", range(3), ids=["few", "some", "many"])
+def test_every_form_of_the_merge_matches(monkeypatch, queries, form):
+    monkeypatch.setattr(decode_launches, "_best_form", lambda *_: form)
+    batch = batch_of([queries, 1], [1500, 9], heads=3, head_dim=256, value_dim=16, page_size=64)
     lse = torch.full((3, queries + 1), torch.nan, device=DEVICE)
-    run(paged_fields(batch, lse=lse), queries, multiprocessors=workers)
+    run(paged_fields(batch, lse=lse), queries, multiprocessors=20)
     expected, expected_lse = batch.expected_with_lse()
     assert_matches(batch.out, expected)
     assert_lse(lse, expected_lse)

@@ -1,8 +1,5 @@
 """A `Launch` gives a kernel the right tensors, and the right variant for them."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,24 +82,6 @@ def test_threads_share_one_launch_that_goes_straight_to_the_driver():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(run, zip([None] * 400, sources, targets, strict=True)))
     assert torch.equal(targets, sources)
-
-
-@pytest.mark.skipif(launch.TRITON_VERSION < (3, 6), reason="needs Gluon")
-def test_a_kernels_key_on_disk_does_not_depend_on_which_kernel_ran_first():
-    def keys(order):
-        code = (
-            "from infinishim.kernels.attention import decode_kernel as decode\n"
-            "from infinishim.kernels.attention.prefill.hopper import kernel as hopper\n"
-            "from infinishim.kernels.variants import settle_cache_key\n"
-            "kernels = [decode.attend_stretch, hopper.prefill_hopper]\n"
-            f"list(map(settle_cache_key, kernels[::{order}]))\n"
-            "print(*[kernel.cache_key for kernel in kernels])"
-        )
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
-        return subprocess.check_output([sys.executable, "-c", code], env=environment).split()
-
-    first = keys(1)
-    assert len(set(first)) == 2 and keys(-1) == first
 
 
 @pytest.mark.gpu

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-import triton
 
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import prefill
+from infinishim.kernels import launch
+from infinishim.kernels.attention import alternatives, prefill
 from infinishim.kernels.attention.prefill import portable, trial
 from infinishim.kernels.launch import TRITON_VERSION
 from support.paged import Batch
@@ -224,13 +224,14 @@ def test_repeated_calls_on_two_streams_give_the_same_bits(prepare):
 
 
 def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, monkeypatch):
+    monkeypatch.setattr(launch, "_VARIANTS", {})
+    monkeypatch.setattr(alternatives, "_ready", set())
     prepare(paged_fields(batch_of([5], [5])))
-    compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+    compiled = len(launch._VARIANTS)
     for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20, [1100] + [1] * 70):
         prepare(paged_fields(batch_of(q_lens, q_lens)))()
     prepare(paged_fields(batch_of([4] * 20, [3000] + [9] * 19)))()
-    assert not compiled
+    assert len(launch._VARIANTS) == compiled
 
 
 def test_pages_past_two_to_the_31_elements_are_reached(prepare):

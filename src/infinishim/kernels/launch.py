@@ -7,11 +7,11 @@ Triton compiles one variant for integers that are 1, one for multiples of 16 and
 `do_not_specialize` every parameter that follows the batch size, token count, table width or pool size.
 """
 
+import concurrent.futures
 import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -142,13 +142,15 @@ def compiled_together() -> Iterator[list[Launch]]:
         _gathered.reset(token)
     new = [launch for launch in launches if launch.variant not in _VARIANTS]
     if len(new) > 1 and TRITON_VERSION >= (3, 6):
-        contextvars.Context().run(_compile_in_threads, new)  # After an error, Triton leaves its mode on.
+        # Python starts no pool once its main thread has ended. Loading compiles what is left, and raises its errors.
+        with contextlib.suppress(RuntimeError):
+            contextvars.Context().run(_compile_in_threads, new)  # After an error, Triton leaves its mode on.
     for launch in launches:
         launch._load()
 
 
 def _compile_in_threads(launches: list[Launch]) -> None:
-    with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
+    with concurrent.futures.ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
         for launch in launches:
             launch._compile()
 

@@ -1,7 +1,7 @@
 """Put a kernel whose workers share the line of `decode_line.py` before the merge, with the scratch that both use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from infinishim.core.platform import Platform
@@ -79,13 +79,17 @@ def _merge_layout(op: AttentionProblem, line: Line, notes: int) -> tuple[tuple[i
     tokens, blocks = min(line.span, -(-op.query_tokens // max(op.batch, 1))), -(-op.capacity // line.keys)
     pieces = min(line.workers, blocks, int(_LONGEST * line.workers / max(op.batch, 1)) + 1)
     grids = [(tokens * -(-op.heads // form.heads), notes, -(-op.value_dim // form.columns)) for form in forms]
-    rounds = [
-        -(-pieces // form.pieces) + max(x * y * z / _PROGRAMS_PER_ROUND, 0.5)
-        for form, (x, y, z) in zip(forms, grids, strict=True)
-    ]
-    # Among equals, the smallest tile is read soonest.
-    form = min(range(len(forms)), key=lambda form: (rounds[form], math.prod(forms[form])))
+    form = _best_form(forms, [math.prod(grid) for grid in grids], pieces)
     return grids[form], {
         "form": form, "FEW_HEADS": few.heads, "FEW": few.pieces, "FEW_DV": few.columns, "SOME": some.pieces,
         "SOME_DV": some.columns, "MANY": many.pieces, "MANY_DV": many.columns,
     }  # fmt: skip
+
+
+def _best_form(forms: Sequence[_Form], programs: Sequence[int], pieces: int) -> int:
+    """The one that takes the fewest rounds of loads. Among equals, the smallest tile is read soonest."""
+    costs = [
+        (-(-pieces // form.pieces) + max(count / _PROGRAMS_PER_ROUND, 0.5), math.prod(form))
+        for form, count in zip(forms, programs, strict=True)
+    ]
+    return costs.index(min(costs))

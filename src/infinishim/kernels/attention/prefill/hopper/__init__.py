@@ -45,7 +45,8 @@ def _is_matrix(op: AttentionProblem, keys: int) -> bool:
         page, slot, head = (0, *cache.strides)[-4:-1]
         if not (op.table and cache.shape[-1] == width_of(op) <= slot and page % slot == 0):
             return False
-        if (head % slot and head * (op.kv_heads - 1) + width_of(op) > slot) or cache.extent >= 2**32 * slot - 2 * slot:
+        rows = cache.extent // (slot * cache.itemsize)
+        if (head % slot and head * (op.kv_heads - 1) + width_of(op) > slot) or rows >= 2**31 - 1:
             return False
     return op.k.shape[1] % keys == 0
 
@@ -67,7 +68,8 @@ def prepare(op: AttentionProblem, platform: Platform) -> Steps:
         chosen = brief
     else:
         chosen = lean
-    return with_alternatives(op, chosen, long, lean, along_line if op.group <= shape.rows else brief, helpers)
+    alternatives = long, lean, along_line if op.group <= shape.rows else brief, helpers
+    return with_alternatives(op, chosen, *alternatives, trait=_is_matrix(op, tilings[2].keys))
 
 
 def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tiling) -> bool:
