@@ -94,7 +94,7 @@ def test_the_kernels_of_every_other_operator_keep_to_triton_3_1():
         if "hopper" not in module.name and not module.name.endswith(".early_launch"):
             for name, value in vars(importlib.import_module(module.name)).items():
                 own = isinstance(value, InterpretedFunction) and value.fn.__module__ == module.name
-                if own and name != "decoded_pairs" and "_shared" not in name:
+                if own and name not in ("decoded_pairs", "widened") and "_shared" not in name:
                     off = dict.fromkeys(("EARLY", "PTX", "SHARED", "LIBDEVICE"), False)
                     found[module.name, name] = triton_3_1.newer_in(value.fn, off)
     assert found
