@@ -78,8 +78,10 @@ class Launch:
         """Equal for launches that share their compiled kernel."""
         if isinstance(kernel, triton.JITFunction):
             self.variant = (kernel.fn, self.device_index, *self.options.items(), *variant_key(kernel, self._values))
-            gathered = _gathered.get()
-            self._load() if gathered is None else gathered.append(self)
+            if (gathered := _gathered.get()) is None:
+                self._load()
+            else:
+                gathered.append(self)
 
     def __call__(self, args: Arguments) -> None:
         self._alone(args)

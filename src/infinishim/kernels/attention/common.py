@@ -93,6 +93,11 @@ def slot_arguments(op: AttentionProblem, keys: dict[str, Any]) -> dict[str, Any]
     return {**keys, "K_SLOT": 0, "V_SLOT": 0}
 
 
+def key_bytes(op: AttentionProblem) -> int:
+    """Of one key and its value, for one KV head."""
+    return (op.head_dim + op.value_dim) * op.k.itemsize
+
+
 def score_arguments(op: AttentionProblem) -> dict[str, Any]:
     """The arguments of `modify` and `visible`. Whatever does not apply is None."""
     alibi = op.alibi

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from infinishim.core.platform import Platform
 from infinishim.core.views import Runner
 from infinishim.kernels.attention.alternatives import with_alternatives
-from infinishim.kernels.attention.common import key_arguments, slot_arguments
+from infinishim.kernels.attention.common import key_arguments, key_bytes, slot_arguments
 from infinishim.kernels.attention.decode_kernel import attend_stretch
 from infinishim.kernels.attention.decode_launches import Line, on_line
 from infinishim.kernels.attention.problem import AttentionProblem
@@ -54,7 +54,7 @@ def _tilings(op: AttentionProblem, platform: Platform, queries: int) -> Iterator
     tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2) // residents
     if not (op.k.last_is_dense and op.v.last_is_dense and op.k.is_aligned and op.v.is_aligned):
         tile_bytes //= 4  # Narrow loads go through registers.
-    keys = min(max(padded(tile_bytes // _key_bytes(op) + 1) // 2, 32), 256, _REGISTER_TILE // rows)
+    keys = min(max(padded(tile_bytes // key_bytes(op) + 1) // 2, 32), 256, _REGISTER_TILE // rows)
     stages = min(3, profile_of(platform).max_stages)
     while keys >= 16:
         yield _Tiling(rows, keys, stages, residents)
@@ -66,7 +66,7 @@ def _tilings(op: AttentionProblem, platform: Platform, queries: int) -> Iterator
 def _alone_or_paired(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tiling) -> Steps:
     """The launches with `tiling` or, for a crowd of sequences, with twice the programs and half the tile."""
     alone = partial(_build, op, platform, queries, tiling)
-    is_full = tiling.keys >= 64 and tiling.keys * _key_bytes(op) == _TILE_BYTES
+    is_full = tiling.keys >= 64 and tiling.keys * key_bytes(op) == _TILE_BYTES
     if not (is_full and tiling.rows == MIN_ROWS and op.k.itemsize == 2 and platform.vendor == "nvidia"):
         return with_alternatives(op, alone)
     paired = partial(_build, op, platform, queries, tiling._replace(keys=tiling.keys // 2, residents=2))
@@ -96,10 +96,6 @@ def _build(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tili
         )  # fmt: skip
 
     return on_line(op, platform, line, attend)
-
-
-def _key_bytes(op: AttentionProblem) -> int:
-    return (op.head_dim + op.value_dim) * op.k.itemsize
 
 
 def _key_arguments(op: AttentionProblem, platform: Platform) -> dict[str, Any]:

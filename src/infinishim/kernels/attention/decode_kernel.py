@@ -21,7 +21,7 @@ from infinishim.kernels.attention.common import (
     store_rows,
     visible,
 )
-from infinishim.kernels.attention.decode_line import SCAN, find_stretch, key_at, measure
+from infinishim.kernels.attention.decode_line import SCAN, find_item, find_stretch, key_at, measure, move_on
 from infinishim.kernels.attention.decode_merge import piece_rows, write_note
 from infinishim.kernels.coding import decoded, decoded_keys, decoded_pairs, float16_scale
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
@@ -83,11 +83,7 @@ def attend_stretch(
             seq, cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad,
             leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
         )  # fmt: skip
-        item = seq * 0
-        if seq_steps > steps:
-            item = ((at - seq_at) // steps).to(tl.int32)
-        item_at = seq_at + item.to(at.dtype) * steps
-        until = tl.minimum(item_at + steps, stop)
+        item, item_at, until = find_item(at, stop, seq, seq_at, steps, seq_steps)
         low = tl.maximum(key_at(first, at - item_at, grain), first)
         begin = low & -BLOCK_N
         high = tl.minimum(key_at(first, until - item_at, grain), end)
@@ -186,6 +182,4 @@ def attend_stretch(
             pieces = (item_at + steps - 1) // share - worker + 1
             write_note(scratch, note, pieces, worker, seq, q_start + item * SPAN, q_count - item * SPAN)
 
-        finished = until == seq_at + seq_steps
-        at = tl.where(finished, until + gap, until)
-        seq, seq_at = seq + finished.to(tl.int32), tl.where(finished, at, seq_at)
+        at, seq, seq_at = move_on(until, seq, seq_at, seq_steps, gap)

@@ -93,3 +93,23 @@ def find_stretch(
 def key_at(first: tl.tensor, steps: tl.tensor, grain: tl.tensor) -> tl.tensor:
     """The key at which an item that begins with key `first` has gone `steps` steps."""
     return ((first >> grain) + steps.to(tl.int32)) << grain
+
+
+@triton.jit
+def find_item(
+    at: tl.tensor, stop: tl.tensor, seq: tl.tensor, seq_at: tl.tensor, steps: tl.tensor, seq_steps: tl.tensor
+) -> tuple:
+    """The item of its sequence that lies at `at`, where that starts, and where this worker's part of it ends."""
+    item = seq * 0
+    if seq_steps > steps:
+        item = ((at - seq_at) // steps).to(tl.int32)
+    item_at = seq_at + item.to(at.dtype) * steps
+    return item, item_at, tl.minimum(item_at + steps, stop)
+
+
+@triton.jit
+def move_on(until: tl.tensor, seq: tl.tensor, seq_at: tl.tensor, seq_steps: tl.tensor, gap: tl.tensor) -> tuple:
+    """Where a worker goes on once it has reached `until`, in which sequence, and where that starts."""
+    finished = until == seq_at + seq_steps
+    at = tl.where(finished, until + gap, until)
+    return at, seq + finished.to(tl.int32), tl.where(finished, at, seq_at)

@@ -6,6 +6,7 @@ Times are counted in keys: how long a worker takes over one key of a tile with h
 import math
 from typing import NamedTuple
 
+from infinishim.kernels.attention.common import key_bytes
 from infinishim.kernels.attention.pieces import row_words
 from infinishim.kernels.attention.prefill.planner import INVARIANT_KEYS, INVARIANT_PIECES, LEAST_KEYS
 from infinishim.kernels.attention.problem import AttentionProblem
@@ -32,6 +33,7 @@ _SHARES = 1.4
 _MANY_WAVES = 8
 """Nor with so many tiles for each worker."""
 _SPARSE_WAVES = 1.5
+"""Below this many tiles for each worker, a second wave is mostly empty."""
 
 
 class Shape(NamedTuple):
@@ -65,7 +67,7 @@ def most_keys(op: AttentionProblem) -> int:
 
 def cached_keys(op: AttentionProblem) -> int:
     """Keys of one KV head that the L2 cache holds."""
-    return _CACHED_BYTES // ((op.head_dim + op.value_dim) * op.k.itemsize)
+    return _CACHED_BYTES // key_bytes(op)
 
 
 def suits_line(op: AttentionProblem, shape: Shape) -> bool:

@@ -13,7 +13,7 @@ import triton.language as tl
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.common import clamp, key_range, query_range, read_index
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import TRITON_VERSION
+from infinishim.kernels.launch import TRITON_VERSION, padded
 
 UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "even_pieces")
 
@@ -21,9 +21,14 @@ SEARCH_WIDTH = tl.constexpr(32)
 """Entries probed at once in a search."""
 
 
+def width_of(op: AttentionProblem) -> int:
+    """The columns that Hopper's kernel gives a head."""
+    return padded(max(op.head_dim, op.value_dim), 64)
+
+
 def is_cramped(op: AttentionProblem) -> bool:
     """Whether Hopper's kernel needs smaller tiles: Triton 3.9's assembler spills its registers for heads of 128."""
-    return TRITON_VERSION >= (3, 9) and 64 < max(op.head_dim, op.value_dim) <= 128
+    return TRITON_VERSION >= (3, 9) and width_of(op) == 128
 
 
 @triton.jit

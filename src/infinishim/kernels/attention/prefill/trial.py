@@ -12,8 +12,9 @@ from infinishim.core.platform import Platform
 from infinishim.dispatch.arguments import describe
 from infinishim.dispatch.comparing.verdict import TOLERANCES, relative_error
 from infinishim.kernels.attention.prefill import portable
+from infinishim.kernels.attention.prefill.tiles import width_of
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import TRITON_VERSION, padded
+from infinishim.kernels.launch import TRITON_VERSION
 
 TESTED = ((3, 6),)
 """Releases on which all the kernel's tests have passed on a GPU."""
@@ -36,8 +37,7 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
         return f"Triton is {triton.__version__}; the Hopper kernel needs 3.6 or later"
     if not (op.q.device.startswith("cuda") and torch.cuda.is_available()):  # a question about another machine
         return ""
-    width = padded(max(op.head_dim, op.value_dim), 64)
-    kind = (op.q.device, op.q.dtype, op.k.dtype, width, (op.page_size or 0) % 128 == 0)
+    kind = (op.q.device, op.q.dtype, op.k.dtype, width_of(op), (op.page_size or 0) % 128 == 0)
     if kind not in _faults:
         if torch.cuda.is_current_stream_capturing():
             return f"the Hopper kernel must be tried on Triton {triton.__version__} first; warm up before capturing"

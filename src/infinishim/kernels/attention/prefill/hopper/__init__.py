@@ -21,8 +21,9 @@ from infinishim.kernels.attention.prefill.division import (
 )
 from infinishim.kernels.attention.prefill.hopper.kernel import LINE, prefill_hopper
 from infinishim.kernels.attention.prefill.hopper.shared import ROWS, THREADS
-from infinishim.kernels.attention.prefill.hopper.tilings import Tiling, tilings_of, width_of
+from infinishim.kernels.attention.prefill.hopper.tilings import Tiling, tilings_of
 from infinishim.kernels.attention.prefill.launches import build_helpers, planned
+from infinishim.kernels.attention.prefill.tiles import width_of
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps
@@ -53,23 +54,23 @@ def _is_matrix(op: AttentionProblem, keys: int) -> bool:
 
 def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     """The launches for an `op` that suits the kernel."""
-    tilings = tilings_of(op)
-    lean, brief, long = (partial(_planned, op, platform, tiling) for tiling in tilings)
-    shape = _shape(platform, tilings[1])
+    lean, brief, long = tilings_of(op)
+    in_lean, in_brief, in_long = (partial(_planned, op, platform, tiling) for tiling in (lean, brief, long))
+    shape = _shape(platform, brief)
     helpers = partial(build_helpers, op, platform, shape)
     if op.batch_invariant:
-        return with_alternatives(op, long, helpers)
-    along_line, division = partial(_along_line, op, platform, tilings[1]), divide(op, shape)
+        return with_alternatives(op, in_long, helpers)
+    along_line, division = partial(_along_line, op, platform, brief), divide(op, shape)
     if (not division.pieces or leaves_workers_idle(op, shape, division)) and suits_line(op, shape):
         chosen = along_line
-    elif _is_long(op, shape, division, tilings[2]):
-        chosen = long
+    elif _is_long(op, shape, division, long):
+        chosen = in_long
     elif division.piece_tokens or op.query_tokens * op.group <= op.batch * ROWS.value:
-        chosen = brief
+        chosen = in_brief
     else:
-        chosen = lean
-    alternatives = long, lean, along_line if op.group <= shape.rows else brief, helpers
-    return with_alternatives(op, chosen, *alternatives, trait=_is_matrix(op, tilings[2].keys))
+        chosen = in_lean
+    alternatives = in_long, in_lean, along_line if op.group <= shape.rows else in_brief, helpers
+    return with_alternatives(op, chosen, *alternatives, trait=_is_matrix(op, long.keys))
 
 
 def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tiling) -> bool:

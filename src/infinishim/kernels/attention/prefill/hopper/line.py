@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from infinishim.kernels.attention.decode_line import SCAN, find_stretch, key_at, measure
+from infinishim.kernels.attention.decode_line import SCAN, find_item, find_stretch, key_at, measure, move_on
 from infinishim.kernels.attention.decode_merge import write_note
 from infinishim.kernels.attention.prefill.hopper.feed import load_tile
 from infinishim.kernels.attention.prefill.hopper.shared import Shared
@@ -32,11 +32,7 @@ def load_stretch(
         q_start, q_count, origin, first, end, steps, seq_steps = measure(
             seq, cu_q, cu_q_step, q_len, *lengths, window_left, grain, SPAN, PACKED
         )
-        item = seq * 0
-        if seq_steps > steps:
-            item = ((at - seq_at) // steps).to(gl.int32)
-        item_at = seq_at + item.to(at.dtype) * steps
-        until = gl.minimum(item_at + steps, stop)
+        item, item_at, until = find_item(at, stop, seq, seq_at, steps, seq_steps)
         low = gl.maximum(key_at(first, at - item_at, grain), first)
         high = gl.minimum(key_at(first, until - item_at, grain), end)
         opens = at == item_at
@@ -59,7 +55,5 @@ def load_stretch(
         if opens & (lane == 0):
             pieces = (item_at + steps - 1) // share - worker + 1
             write_note(scratch, gl.where(note_per_seq != 0, seq, worker), pieces, worker, seq, start, count)
-        finished = until == seq_at + seq_steps
-        at = gl.where(finished, until + gap, until)
-        seq, seq_at = seq + finished.to(gl.int32), gl.where(finished, at, seq_at)
+        at, seq, seq_at = move_on(until, seq, seq_at, seq_steps, gap)
     return tile

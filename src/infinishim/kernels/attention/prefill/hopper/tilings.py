@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from infinishim.kernels.attention.prefill.hopper.shared import ROWS
-from infinishim.kernels.attention.prefill.tiles import is_cramped
+from infinishim.kernels.attention.prefill.tiles import is_cramped, width_of
 from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import padded
 
 
 class Tiling(NamedTuple):
@@ -45,10 +44,6 @@ _CODED_TILINGS = {
     256: Tiling(64, True, 256, held=False, teams=1, lined=True),
 }
 """For caches of 8 bits, where one more warp group needs registers."""
-
-
-def width_of(op: AttentionProblem) -> int:
-    return padded(max(op.head_dim, op.value_dim), 64)
 
 
 def tilings_of(op: AttentionProblem) -> tuple[Tiling, Tiling, Tiling]:
