@@ -212,12 +212,15 @@ def test_iluvatar_profile_matches():
     assert_matches(batch.out, batch.expected())
 
 
-@pytest.mark.parametrize(("vendor", "warps", "stages"), [("nvidia", 4, 3), ("iluvatar", 4, 2)])
-def test_each_vendor_gets_its_own_settings_and_a_grid_within_its_limits(monkeypatch, vendor, warps, stages):
+@pytest.mark.parametrize(
+    ("vendor", "keys", "warps", "stages"),
+    [("nvidia", 5000, 8, 3), ("nvidia", 300, 4, 3), ("iluvatar", 5000, 4, 2), ("iluvatar", 300, 4, 2)],
+)
+def test_each_vendor_gets_its_own_settings_and_a_grid_within_its_limits(monkeypatch, vendor, keys, warps, stages):
     launches = []
     for module in (decode, decode_launches):
         monkeypatch.setattr(module, "Launch", lambda _, grid, __, options, **___: launches.append((grid, options)))
-    fields = batched_fields(batch_of([1], [300]))
+    fields = batched_fields(batch_of([1], [keys]))
     for name in ("q", "out", "table", "kv_lens"):
         fields[name] = fields[name].expand(70_000, *fields[name].shape[1:])
     platform = H100._replace(vendor=vendor)

@@ -12,8 +12,7 @@ from infinishim.kernels import launch
 from infinishim.kernels.attention import alternatives, prefill
 from infinishim.kernels.attention.prefill import portable, trial
 from infinishim.kernels.launch import TRITON_VERSION
-from support.paged import Batch
-from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.prefill import assert_paged_call_matches, attention, dense_fields, llama_batch, packed_fields, paged_fields
 from support.reference import assert_matches
 
 pytestmark = pytest.mark.gpu
@@ -29,11 +28,6 @@ def prepare(request):
         return lambda: run(args)
 
     return prepare
-
-
-def batch_of(q_lens, kv_lens, **options):
-    model = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
-    return Batch(q_lens, kv_lens, device="cuda", **{**model, **options})
 
 
 MODELS = {
@@ -80,23 +74,14 @@ def test_random_batches_match(prepare, model):
         q_lens = [choose([0, 1, 2, 31, 32, 33, 128, 200, 517]) for _ in range(size)] + [last]
         kv_lens = [max(0, length + choose([-40, 0, 0, 1, 127, 128, prefix])) for length in q_lens[:-1]]
         kv_lens.append(last + prefix)
-        batch = batch_of(q_lens, kv_lens, **options)
-        scales = batch.quantise(code) if code else {}
-        lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
-        fields = paged_fields(batch, lse=lse, **scales, **changes)
-        prepare(fields)()
-        window = (fields.get("window_left", -1), fields["window_right"])
-        expected, expected_lse = batch.expected_with_lse(causal=False, window=window, softcap=fields.get("softcap"))
-        assert_matches(batch.out, expected)
-        tolerance = 1e-3 if "softcap" in changes else 1e-4  # the hardware's tanh has 11 bits
-        torch.testing.assert_close(lse.double(), expected_lse, rtol=tolerance, atol=tolerance)
+        assert_paged_call_matches(prepare, llama_batch(q_lens, kv_lens, **options), code, **changes)
 
 
 @pytest.mark.parametrize("model", ["size-64-page-256", "group-7-size-64", "size-64-alibi-sliding"])
 def test_long_work_with_small_heads_matches(model):
     """On Hopper, three teams share each tile."""
     options, changes = MODELS[model]
-    batch = batch_of([3000, 1, 70, 2000], [9000, 30_000, 70, 2100], **options)
+    batch = llama_batch([3000, 1, 70, 2000], [9000, 30_000, 70, 2100], **options)
     op, args = attention(**paged_fields(batch, **changes))
     platform = platform_of(op.q.device)
     steps = prefill.prepare(op, platform)
@@ -109,7 +94,7 @@ def test_long_work_with_small_heads_matches(model):
 @pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.int8], ids=str)
 def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):
     """A query that has one key gives that key's value, be it tiny or NaN."""
-    batch = batch_of([1], [1], heads=2, kv_heads=2, dtype=dtype)
+    batch = llama_batch([1], [1], heads=2, kv_heads=2, dtype=dtype)
     ones = dict.fromkeys(batch.quantise(code), torch.ones(2, device="cuda"))
     codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(2, 128)
     batch.v_paged.view(torch.uint8)[batch.pages[0][0], 0] = codes
@@ -122,7 +107,7 @@ def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):
 @pytest.mark.parametrize("rising", [True, False])
 def test_scores_that_grow_along_the_keys_stay_accurate(prepare, dtype, rising):
     """Random scores soon stop raising a row's maximum. These raise it in every block, by little or by much."""
-    batch = batch_of([100], [1000], dtype=dtype)
+    batch = llama_batch([100], [1000], dtype=dtype)
     ramp = torch.linspace(0, 1, 1000, device="cuda")[:, None]
     batch.keys[0][..., 0] = 40 * (ramp if rising else 1 - ramp)
     batch.q[..., 0] = torch.logspace(-1, 2, 100, device="cuda")[:, None]
@@ -136,7 +121,7 @@ def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
         pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
 
     def kernel(platform, **options):
-        op, _ = attention(**paged_fields(batch_of([9], [9], **options)))
+        op, _ = attention(**paged_fields(llama_batch([9], [9], **options)))
         return prefill.prepare(op, platform).steps[-1].kernel.__name__
 
     assert kernel(platform) == "prefill_hopper"
@@ -145,7 +130,7 @@ def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
 
 @pytest.mark.parametrize("fault", ["", "is off by", "raises ZeroDivisionError"])
 def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the_portable_one(monkeypatch, fault):
-    batch, platform = batch_of([9], [9], head_dim=64), platform_of("cuda:0")
+    batch, platform = llama_batch([9], [9], head_dim=64), platform_of("cuda:0")
     op, args = attention(**paged_fields(batch))
     if not prefill.suits_hopper(op, platform) or TRITON_VERSION < (3, 6):
         pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
@@ -168,26 +153,26 @@ def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the
 
 
 def test_long_packed_keys_match(prepare):
-    batch = batch_of([700, 1, 900], [1500, 333, 900])
+    batch = llama_batch([700, 1, 900], [1500, 333, 900])
     prepare(packed_fields(batch))()
     assert_matches(batch.out, batch.expected())
 
 
 def test_long_dense_cache_matches(prepare):
-    batch = batch_of([600] * 3, [1500, 333, 600])
+    batch = llama_batch([600] * 3, [1500, 333, 600])
     prepare(dense_fields(batch, rows=[2, 0, 3], pads=[0, 7, 401]))()
     assert_matches(batch.out, batch.expected())
 
 
 def test_thousands_of_sequences_are_each_found(prepare):
     q_lens = [(0, 1, 2, 40)[b % 7 % 4] for b in range(1100)]
-    batch = batch_of(q_lens, [length + 3 for length in q_lens], heads=4, kv_heads=1)
+    batch = llama_batch(q_lens, [length + 3 for length in q_lens], heads=4, kv_heads=1)
     prepare(packed_fields(batch))()
     assert_matches(batch.out, batch.expected())
 
 
 def test_call_does_not_sync_and_replays_after_lengths_change(prepare):
-    batch = batch_of([900, 1, 1500, 0], [1000, 700, 1500, 40])
+    batch = llama_batch([900, 1, 1500, 0], [1000, 700, 1500, 40])
     fields = paged_fields(
         batch,
         cu_q=torch.arange(5, dtype=torch.int32, device="cuda"),
@@ -211,7 +196,7 @@ def test_call_does_not_sync_and_replays_after_lengths_change(prepare):
 
 
 def test_repeated_calls_on_two_streams_give_the_same_bits(prepare):
-    batch = batch_of([1200, 77, 600, 1000], [1200, 2000, 600, 1100])
+    batch = llama_batch([1200, 77, 600, 1000], [1200, 2000, 600, 1100])
     outs = [torch.full_like(batch.out, torch.nan) for _ in range(40)]
     calls = [prepare(paged_fields(batch, out=out)) for out in outs]
     torch.cuda.synchronize()
@@ -226,16 +211,16 @@ def test_repeated_calls_on_two_streams_give_the_same_bits(prepare):
 def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, monkeypatch):
     monkeypatch.setattr(launch, "_VARIANTS", {})
     monkeypatch.setattr(alternatives, "_ready", set())
-    prepare(paged_fields(batch_of([5], [5])))
+    prepare(paged_fields(llama_batch([5], [5])))
     compiled = len(launch._VARIANTS)
     for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20, [1100] + [1] * 70):
-        prepare(paged_fields(batch_of(q_lens, q_lens)))()
-    prepare(paged_fields(batch_of([4] * 20, [3000] + [9] * 19)))()
+        prepare(paged_fields(llama_batch(q_lens, q_lens)))()
+    prepare(paged_fields(llama_batch([4] * 20, [3000] + [9] * 19)))()
     assert len(launch._VARIANTS) == compiled
 
 
 def test_pages_past_two_to_the_31_elements_are_reached(prepare):
-    batch = batch_of([200], [300])
+    batch = llama_batch([200], [300])
     pool = torch.empty(2**17 + len(batch.k_cache), 2, 8, 16, 128, dtype=torch.bfloat16, device="cuda")
     pool[2**17 :, 0], pool[2**17 :, 1] = batch.k_cache, batch.v_cache
     k, v = pool.transpose(2, 3).unbind(1)
@@ -244,7 +229,7 @@ def test_pages_past_two_to_the_31_elements_are_reached(prepare):
 
 
 def test_packed_tokens_past_two_to_the_31_elements_are_reached(prepare):
-    batch, start = batch_of([200], [200], kv_heads=32), 2**19 + 5
+    batch, start = llama_batch([200], [200], kv_heads=32), 2**19 + 5
     tokens = torch.empty(start + 200, 4, 32, 128, dtype=torch.bfloat16, device="cuda")
     q, k, v, out = tokens.unbind(1)
     q[start:], k[start:], v[start:] = batch.q, batch.keys[0], batch.values[0]
@@ -256,7 +241,7 @@ def test_packed_tokens_past_two_to_the_31_elements_are_reached(prepare):
 @pytest.mark.parametrize("sizes", [(128, 128), (192, 128), (576, 512)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_iluvatar_profile_with_little_shared_memory_matches(sizes, dtype):
-    batch = batch_of([150, 1], [400, 30], heads=4, kv_heads=1, head_dim=sizes[0], value_dim=sizes[1], dtype=dtype)
+    batch = llama_batch([150, 1], [400, 30], heads=4, kv_heads=1, head_dim=sizes[0], value_dim=sizes[1], dtype=dtype)
     op, args = attention(**paged_fields(batch, kv_lens=None, cu_k=batch.cu_k))
     prefill.prepare(op, platform_of(op.q.device)._replace(vendor="iluvatar", shared_memory=64 << 10))(args)
     assert_matches(batch.out, batch.expected())

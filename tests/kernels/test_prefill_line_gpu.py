@@ -9,16 +9,10 @@ pytest.importorskip("triton")
 
 from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import prefill
-from support.paged import Batch
-from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.prefill import assert_paged_call_matches, attention, dense_fields, llama_batch, packed_fields, paged_fields
 from support.reference import assert_matches
 
 pytestmark = pytest.mark.gpu
-
-
-def batch_of(q_lens, kv_lens, **options):
-    model = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
-    return Batch(q_lens, kv_lens, device="cuda", **{**model, **options})
 
 
 def prepared(fields):
@@ -52,20 +46,12 @@ def test_random_batches_match(model):
     for size, last, prefix in ((15, 3, 9000), (30, 150, 4000), (300, 1, 1500)):
         q_lens = [choose([0, 1, 2, 5]) for _ in range(size)] + [last]
         kv_lens = [max(0, length + choose([-3, 0, 1, 127, 128, 700])) for length in q_lens[:-1]] + [last + prefix]
-        batch = batch_of(q_lens, kv_lens, **options)
-        scales = batch.quantise(code) if code else {}
-        lse = torch.full(batch.q.shape[1::-1], torch.nan, device="cuda")
-        fields = paged_fields(batch, lse=lse, **scales, **changes)
-        prepared(fields)()
-        window = (fields.get("window_left", -1), fields["window_right"])
-        expected, expected_lse = batch.expected_with_lse(causal=False, window=window, sinks=fields.get("sinks"))
-        assert_matches(batch.out, expected)
-        torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
+        assert_paged_call_matches(prepared, llama_batch(q_lens, kv_lens, **options), code, **changes)
 
 
 @pytest.mark.parametrize("kv_lens", [[2500] * 8, [5000, 0, 333, 6, 2, 64, 1025, 128]], ids=["equal", "ragged"])
 def test_packed_keys_and_dense_caches_match(kv_lens):
-    batch = batch_of([6] * 8, kv_lens)
+    batch = llama_batch([6] * 8, kv_lens)
     expected = batch.expected()
     for fields in (packed_fields(batch), dense_fields(batch, rows=[2, 0, 3, 9, 1, 8, 7, 4], pads=[0, 7, 401, 64] * 2)):
         batch.out.fill_(torch.nan)
@@ -74,13 +60,13 @@ def test_packed_keys_and_dense_caches_match(kv_lens):
 
 
 def test_short_sequences_that_would_leave_a_second_wave_nearly_empty_match():
-    batch = batch_of([5] * 18, [700] * 18)
+    batch = llama_batch([5] * 18, [700] * 18)
     prepared(paged_fields(batch))()
     assert_matches(batch.out, batch.expected())
 
 
 def test_graph_replays_after_lengths_change_and_wild_indices_stay_inside_the_tensors():
-    batch = batch_of([3, 1, 0, 40, 2, 7, 1, 1], [5000, 700, 40, 1500, 2, 90, 1, 300])
+    batch = llama_batch([3, 1, 0, 40, 2, 7, 1, 1], [5000, 700, 40, 1500, 2, 90, 1, 300])
     fenced = torch.full((len(batch.q) + 2, 32, 128), 7.0, dtype=torch.bfloat16, device="cuda")
     true = {"cu_q": batch.cu_q, "kv_lens": batch.lens, "table": batch.table}
     wild = {name: torch.randint_like(values, -(2**31), 2**31 - 1) for name, values in true.items()}

@@ -4,6 +4,14 @@ import torch
 
 from infinishim.dispatch.arguments import describe
 from infinishim.kernels.attention import Attention
+from support import DEVICE
+from support.paged import Batch
+from support.reference import assert_matches
+
+
+def llama_batch(q_lens, kv_lens, **options):
+    model = {"heads": 32, "kv_heads": 8, "head_dim": 128, "dtype": torch.bfloat16}
+    return Batch(q_lens, kv_lens, device=DEVICE, **{**model, **options})
 
 
 def attention(**fields):
@@ -48,3 +56,17 @@ def dense_fields(batch, rows, pads, **changes):
         "batch_idx": indices(rows), "leftpad": indices(pads),
     }  # fmt: skip
     return paged_fields(batch, **{**dense, **changes})
+
+
+def assert_paged_call_matches(prepare, batch, code=None, **changes):
+    """Check `out` and `lse` of `prepare(fields)()`, on caches that are first quantised if there is a `code`."""
+    scales = batch.quantise(code) if code else {}
+    lse = torch.full(batch.q.shape[1::-1], torch.nan, device=batch.q.device)
+    fields = paged_fields(batch, lse=lse, **scales, **changes)
+    prepare(fields)()
+    window = (fields.get("window_left", -1), fields["window_right"])
+    options = {name: fields.get(name) for name in ("softcap", "sinks")}
+    expected, expected_lse = batch.expected_with_lse(causal=False, window=window, **options)
+    assert_matches(batch.out, expected)
+    tolerance = 1e-3 if "softcap" in changes else 1e-4  # the hardware's tanh has 11 bits
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=tolerance, atol=tolerance)
