@@ -20,7 +20,7 @@ from shapes import sweep
 from infinishim.canonical import flash_attn_varlen_func, flash_attn_with_kvcache
 from infinishim.cli.measuring.scene import Scene
 from infinishim.cli.measuring.workloads import Workload, read_workloads
-from infinishim.kernels.attention import prefill
+from infinishim.kernels.attention import hopper
 from infinishim.routing import policy
 
 MLA = Workload("mla-32x4k", "decode", 16, 1, 576, (1,) * 32, (4096,) * 32, value_dim=512)
@@ -69,7 +69,7 @@ def contenders(row: Workload) -> Iterator[tuple[str, Replay]]:
     yield from eight_bits(row)
     if row.op == "prefill":
         yield "soft cap", native(scene, softcap=MILD_CAP)
-        with mock.patch.object(prefill, "suits_hopper", return_value=False):
+        with mock.patch.object(hopper, "is_hopper", return_value=False):
             yield "portable", native(scene, softmax_scale=scene.scale)  # an argument more, so it is planned anew
         if peers.installed("fa3"):
             yield from (("fa3", checked(scene, calls)) for calls in peers.fa3_variants(scene))

@@ -15,11 +15,13 @@ from infinishim.core.platform import H100
 from infinishim.dispatch.arguments import describe
 from infinishim.kernels import launch
 from infinishim.kernels.attention import Attention
-from infinishim.kernels.attention.prefill import hopper
+from infinishim.kernels.attention.hopper import launches
 
 variants = set()
 launch.Launch._load = lambda self: variants.add(self.variant)
 launch._compile_in_threads = lambda launches: None
+
+SIZES = (1, 8000, 8000), (1, 9, 9000), (40, 160, 3000), (40, 5000, 9000), (200, 9000, 9000), (9, 90, 90), (7, 8, 5000)
 
 def empty(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -29,7 +31,7 @@ def prepared(cache, sequences, tokens, keys):
     sizes = {"table": (sequences, -(-keys // 256)), "kv_lens": (sequences,), "cu_q": (sequences + 1,)}
     tensors |= {name: empty(*shape, dtype=torch.int32) for name, shape in sizes.items()}
     specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
-    return hopper.prepare(Attention(**specs, scale=0.1, window_right=0), H100).steps
+    return launches.prepare(Attention(**specs, scale=0.1, window_right=0), H100).steps
 """
 
 
@@ -43,7 +45,7 @@ def test_after_a_layouts_first_prefill_no_size_needs_another_kernel():
     for cache in (empty(999, 256, 8, 128), empty(999, 256 * 1024 + 128)[:, 128:].view(999, 256, 8, 128)):
         prepared(cache, 1, 300, 300)
         before = len(variants)
-        for size in ((1, 8000, 8000), (1, 9, 9000), (20, 80, 3000), (40, 5000, 9000), (200, 9000, 9000), (9, 90, 90)):
+        for size in SIZES:
             prepared(cache, *size)
         print(before, len(variants))
     """
@@ -83,12 +85,12 @@ def test_a_thread_that_outlives_the_main_one_gets_its_kernels():
 def test_a_kernels_key_on_disk_does_not_depend_on_which_kernel_ran_first():
     code = """
     from infinishim.kernels.attention.decode_kernel import attend_stretch
-    from infinishim.kernels.attention.prefill.hopper.kernel import prefill_hopper
+    from infinishim.kernels.attention.hopper.kernel import attend_hopper
     from infinishim.kernels.variants import settle_cache_key
 
-    for kernel in [attend_stretch, prefill_hopper][::{}]:
+    for kernel in [attend_stretch, attend_hopper][::{}]:
         settle_cache_key(kernel)
-    print(attend_stretch.cache_key, prefill_hopper.cache_key)
+    print(attend_stretch.cache_key, attend_hopper.cache_key)
     """
     keys = printed(code.format(1))
     assert len(set(keys)) == 2 and printed(code.format(-1)) == keys

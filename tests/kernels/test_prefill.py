@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import prefill
 from infinishim.kernels.attention.prefill import portable
 from support import DEVICE
 from support.paged import Batch
-from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.prefill import attention, dense_fields, packed_fields, paged_fields, prepare_prefill
 from support.reference import assert_matches, attend
 
 pytest.importorskip("triton")
@@ -17,7 +16,7 @@ pytest.importorskip("triton")
 @pytest.fixture(params=["default", pytest.param("portable", marks=pytest.mark.gpu)])
 def run(request):
     """Runs a call on the kernel that the device would get and, on a GPU, on the portable one too."""
-    prepare = prefill.prepare if request.param == "default" else portable.prepare
+    prepare = prepare_prefill if request.param == "default" else portable.prepare
 
     def run(fields):
         op, args = attention(**fields)

@@ -9,22 +9,34 @@ import torch
 
 from infinishim.dispatch.detect import platform_of
 from infinishim.kernels import launch
-from infinishim.kernels.attention import alternatives, prefill
-from infinishim.kernels.attention.prefill import portable, trial
+from infinishim.kernels.attention import alternatives, select
+from infinishim.kernels.attention.hopper import trial
+from infinishim.kernels.attention.prefill import portable
 from infinishim.kernels.launch import TRITON_VERSION
-from support.prefill import assert_paged_call_matches, attention, dense_fields, llama_batch, packed_fields, paged_fields
+from support.prefill import (
+    assert_paged_call_matches,
+    attention,
+    batched_fields,
+    dense_fields,
+    kernel_names,
+    llama_batch,
+    packed_fields,
+    paged_fields,
+    prepare_prefill,
+    suits_hopper,
+)
 from support.reference import assert_matches
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=[prefill, portable], ids=["default", "portable"])
+@pytest.fixture(params=[prepare_prefill, portable.prepare], ids=["default", "portable"])
 def prepare(request):
     """Turns a call's fields into a function that makes the call."""
 
     def prepare(fields):
         op, args = attention(**fields)
-        run = request.param.prepare(op, platform_of(op.q.device))
+        run = request.param(op, platform_of(op.q.device))
         return lambda: run(args)
 
     return prepare
@@ -61,7 +73,7 @@ def test_random_batches_match(prepare, model):
     options, changes = map(dict, MODELS[model])
     code = options.pop("code", None)
     choose = random.Random(model).choice
-    # Split evenly, planned by each of the planners, and too brief for a plan.
+    # In one wave, planned by each of the planners, and too brief for a plan.
     for size, last, prefix in (
         (0, 5, 3000),
         (1, 3, 2000),
@@ -84,10 +96,10 @@ def test_long_work_with_small_heads_matches(model):
     batch = llama_batch([3000, 1, 70, 2000], [9000, 30_000, 70, 2100], **options)
     op, args = attention(**paged_fields(batch, **changes))
     platform = platform_of(op.q.device)
-    steps = prefill.prepare(op, platform)
+    steps = select.prepare(op, platform)
     steps(args)
     assert_matches(batch.out, batch.expected(window=(changes.get("window_left", -1), -1)))
-    assert not prefill.suits_hopper(op, platform) or steps.steps[-2].arguments["TEAMS"] == 3
+    assert not suits_hopper(op, platform) or steps.steps[1].arguments["TEAMS"] == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -121,35 +133,38 @@ def test_hopper_kernel_takes_the_common_case_on_its_own_hardware_only():
         pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
 
     def kernel(platform, **options):
-        op, _ = attention(**paged_fields(llama_batch([9], [9], **options)))
-        return prefill.prepare(op, platform).steps[-1].kernel.__name__
+        op, _ = attention(**paged_fields(llama_batch([90], [90], **options)))
+        return select.prepare(op, platform).steps[-1].kernel.__name__
 
-    assert kernel(platform) == "prefill_hopper"
+    assert kernel(platform) == "attend_hopper"
     assert kernel(platform, page_size=12) == kernel(platform._replace(vendor="iluvatar")) == "_prefill"
 
 
+@pytest.mark.parametrize(("queries", "fallback"), [(90, "_prefill"), (1, "attend_stretch")])
 @pytest.mark.parametrize("fault", ["", "is off by", "raises ZeroDivisionError"])
-def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the_portable_one(monkeypatch, fault):
-    batch, platform = llama_batch([9], [9], head_dim=64), platform_of("cuda:0")
-    op, args = attention(**paged_fields(batch))
-    if not prefill.suits_hopper(op, platform) or TRITON_VERSION < (3, 6):
+def test_on_an_untested_triton_the_hopper_kernel_runs_only_if_it_agrees_with_the_portable_one(
+    monkeypatch, fault, queries, fallback
+):
+    batch, platform = llama_batch([queries], [90], head_dim=64), platform_of("cuda:0")
+    op, args = attention(**batched_fields(batch))
+    if not suits_hopper(op, platform) or TRITON_VERSION < (3, 6):
         pytest.skip("needs a Hopper GPU and Triton 3.6 or later")
-    from infinishim.kernels.attention.prefill import hopper
+    from infinishim.kernels.attention.hopper import launches
 
-    sound = hopper.prepare
+    sound = launches.prepare
     faulty = {
         "": sound,
         "is off by": lambda op, platform: sound(replace(op, scale=op.scale * 2), platform),
         "raises ZeroDivisionError": lambda op, platform: 1 / 0,
     }
-    monkeypatch.setattr(hopper, "prepare", faulty[fault])
+    monkeypatch.setattr(launches, "prepare", faulty[fault])
     monkeypatch.setattr(trial, "TRITON_VERSION", (4, 0))
     monkeypatch.setattr(trial, "_faults", {})
-    run = prefill.prepare(op, platform)
+    run = select.prepare(op, platform)
     run(args)
     assert_matches(batch.out, batch.expected())
-    assert run.steps[-1].kernel.__name__ == ("_prefill" if fault else "prefill_hopper")
-    assert [fault in note.message for note in prefill.notes(op, platform)] == [True] * bool(fault)
+    assert kernel_names(run) == [fallback if fault else "attend_hopper"]
+    assert [fault in note.message for note in select.notes(op, platform)] == [True] * bool(fault)
 
 
 def test_long_packed_keys_match(prepare):
@@ -213,7 +228,7 @@ def test_new_batch_sizes_token_counts_and_table_widths_compile_nothing(prepare, 
     monkeypatch.setattr(alternatives, "_ready", set())
     prepare(paged_fields(llama_batch([5], [5])))
     compiled = len(launch._VARIANTS)
-    for q_lens in ([1], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20, [1100] + [1] * 70):
+    for q_lens in ([2], [16] * 16, [3, 240], [1] * 33, [1024, 2048], [200] * 9, [1100] + [1] * 20, [1100] + [1] * 70):
         prepare(paged_fields(llama_batch(q_lens, q_lens)))()
     prepare(paged_fields(llama_batch([4] * 20, [3000] + [9] * 19)))()
     assert len(launch._VARIANTS) == compiled
@@ -243,5 +258,5 @@ def test_packed_tokens_past_two_to_the_31_elements_are_reached(prepare):
 def test_iluvatar_profile_with_little_shared_memory_matches(sizes, dtype):
     batch = llama_batch([150, 1], [400, 30], heads=4, kv_heads=1, head_dim=sizes[0], value_dim=sizes[1], dtype=dtype)
     op, args = attention(**paged_fields(batch, kv_lens=None, cu_k=batch.cu_k))
-    prefill.prepare(op, platform_of(op.q.device)._replace(vendor="iluvatar", shared_memory=64 << 10))(args)
+    portable.prepare(op, platform_of(op.q.device)._replace(vendor="iluvatar", shared_memory=64 << 10))(args)
     assert_matches(batch.out, batch.expected())

@@ -1,4 +1,4 @@
-"""Hopper's prefill kernel on batches of few queries each, which it shares out along decode's line."""
+"""Hopper's kernel on batches of few queries each, which it shares out along decode's line."""
 
 import random
 
@@ -8,20 +8,36 @@ import torch
 pytest.importorskip("triton")
 
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import prefill
-from support.prefill import assert_paged_call_matches, attention, dense_fields, llama_batch, packed_fields, paged_fields
+from infinishim.kernels.attention import select
+from support.prefill import (
+    assert_paged_call_matches,
+    attention,
+    dense_fields,
+    kernel_names,
+    llama_batch,
+    packed_fields,
+    paged_fields,
+    suits_hopper,
+)
 from support.reference import assert_matches
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def _never_whole_or_in_one_wave(monkeypatch):
+    """Most of these batches are small enough for those ways, which have tests of their own."""
+    for rule in ("_needs_no_split", "_suits_wave"):
+        monkeypatch.setattr(f"infinishim.kernels.attention.prefill.division.{rule}", lambda *_: False)
+
+
 def prepared(fields):
     op, args = attention(**fields)
     platform = platform_of(op.q.device)
-    if not prefill.suits_hopper(op, platform):
+    if not suits_hopper(op, platform):
         pytest.skip("needs a Hopper GPU")
-    steps = prefill.prepare(op, platform)
-    assert [launch.kernel.__name__ for launch in steps.steps] == ["prefill_hopper", "merge_pieces"]
+    steps = select.prepare(op, platform)
+    assert kernel_names(steps) == ["attend_hopper", "merge_pieces"] and steps.steps[0].arguments["workers"]
     return lambda: steps(args)
 
 
@@ -57,12 +73,6 @@ def test_packed_keys_and_dense_caches_match(kv_lens):
         batch.out.fill_(torch.nan)
         prepared(fields)()
         assert_matches(batch.out, expected)
-
-
-def test_short_sequences_that_would_leave_a_second_wave_nearly_empty_match():
-    batch = llama_batch([5] * 18, [700] * 18)
-    prepared(paged_fields(batch))()
-    assert_matches(batch.out, batch.expected())
 
 
 def test_graph_replays_after_lengths_change_and_wild_indices_stay_inside_the_tensors():

@@ -7,21 +7,29 @@ pytest.importorskip("triton")
 
 from infinishim.core.platform import H100
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import prefill
-from infinishim.kernels.attention.prefill import launches, portable
+from infinishim.kernels.attention import hopper, merge
+from infinishim.kernels.attention.notes import NOTE
+from infinishim.kernels.attention.prefill import division, launches, portable
 from infinishim.kernels.attention.prefill.division import Shape, suits_line
-from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS
+from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS, schedule_words
 from support import DEVICE
 from support.paged import Batch
-from support.prefill import attention, dense_fields, packed_fields, paged_fields
+from support.prefill import attention, dense_fields, kernel_names, packed_fields, paged_fields, prepare_prefill
 from support.reference import assert_matches
 
 
 @pytest.fixture(autouse=True)
 def _off_the_line(monkeypatch):
     """Hopper's kernel would take these small batches along decode's line, which has tests of its own."""
-    if prefill.is_hopper(platform_of(DEVICE if DEVICE == "cpu" else "cuda:0")):
-        monkeypatch.setattr("infinishim.kernels.attention.prefill.hopper.suits_line", lambda op, shape: False)
+    if hopper.is_hopper(platform_of(DEVICE if DEVICE == "cpu" else "cuda:0")):
+        for rule in ("suits_line", "is_thin"):
+            monkeypatch.setattr(f"infinishim.kernels.attention.hopper.launches.{rule}", lambda *_: False)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    for rule in ("_needs_no_split", "_suits_wave"):
+        monkeypatch.setattr(division, rule, lambda *_: False)
 
 
 def batch_of(q_lens, kv_lens, **options):
@@ -35,18 +43,20 @@ def batch_of(q_lens, kv_lens, **options):
 def run(fields, multiprocessors=3):
     """Makes the call on a scratch full of NaN. Returns its kernels' names, and the schedule's header."""
     op, args = attention(**fields)
-    steps = prefill.prepare(op, platform_of(op.q.device)._replace(multiprocessors=multiprocessors))
+    steps = prepare_prefill(op, platform_of(op.q.device)._replace(multiprocessors=multiprocessors))
     (spec,) = steps.scratch
     memory = torch.full((spec.numel + 4096,), torch.nan, device=DEVICE)
     for launch in steps.steps:
         launch([*args, memory[: spec.numel]])
     assert memory[spec.numel :].isnan().all()
-    return [launch.kernel.fn.__name__ for launch in steps.steps], memory.view(torch.int32)
+    return kernel_names(steps), memory.view(torch.int32)
 
 
-def assert_evenly_split(fields):
-    names, _ = run(fields, multiprocessors=16)
-    assert "plan_units" not in names and names[-1] == "merge_split_rows"
+def assert_split_in_one_wave(fields):
+    """Returns how many pieces each worker's tile has."""
+    names, words = run(fields, multiprocessors=16)
+    assert names[1:] == ["merge_pieces"]
+    return words[schedule_words(attention(**fields)[0].batch, 0) :: NOTE.value].tolist()
 
 
 @pytest.mark.parametrize("form", [paged_fields, packed_fields])
@@ -54,28 +64,42 @@ def assert_evenly_split(fields):
 def test_few_tiles_are_split_without_a_plan(form, left):
     batch = batch_of([2, 7, 0, 1], [30, 1300, 9, 0])
     lse = torch.full((2, 10), torch.nan, device=DEVICE)
-    assert_evenly_split(form(batch, lse=lse, window_left=left))
+    assert_split_in_one_wave(form(batch, lse=lse, window_left=left))
     expected, expected_lse = batch.expected_with_lse(window=(left, -1))
     assert_matches(batch.out, expected)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
 
 
-def test_batched_queries_are_split_without_a_plan():
-    batch = batch_of([3, 3], [1300, 40])
-    assert_evenly_split(dense_fields(batch, rows=[1, 0], pads=[5, 0]))
+def test_a_wave_gives_each_sequence_workers_by_its_length():
+    batch = batch_of([5, 3, 4], [3000, 100, 1000], page_size=256)
+    pieces = assert_split_in_one_wave(paged_fields(batch))
+    long, short, middling = pieces[0], pieces[pieces[0]], pieces[pieces[0] + 1]
+    assert short == 1 < middling and 2 * middling < long <= 3 * middling
     assert_matches(batch.out, batch.expected())
 
 
-def test_merging_an_even_split_leaves_the_rows_outside_the_offsets():
+def test_sequences_of_several_tiles_and_kv_heads_share_a_wave():
+    batch = batch_of([70, 1], [900, 1500], heads=4, kv_heads=2, page_size=64)
+    assert assert_split_in_one_wave(paged_fields(batch))[0] > 1
+    assert_matches(batch.out, batch.expected())
+
+
+def test_batched_queries_are_split_without_a_plan():
+    batch = batch_of([3, 3], [1300, 40])
+    assert_split_in_one_wave(dense_fields(batch, rows=[1, 0], pads=[5, 0]))
+    assert_matches(batch.out, batch.expected())
+
+
+def test_merging_a_wave_leaves_the_rows_outside_the_offsets():
     batch = batch_of([2, 6, 3], [9, 1300, 9])
-    assert_evenly_split(paged_fields(batch, cu_q=batch.cu_q[1:3], kv_lens=batch.lens[1:2], table=batch.table[1:2]))
+    assert_split_in_one_wave(paged_fields(batch, cu_q=batch.cu_q[1:3], kv_lens=batch.lens[1:2], table=batch.table[1:2]))
     assert_matches(batch.out[2:8], batch.expected()[2:8])
     assert batch.out[:2].isnan().all() and batch.out[8:].isnan().all()
 
 
 @pytest.mark.parametrize("form", [paged_fields, packed_fields])
 @pytest.mark.parametrize("left", [-1, 2000])
-def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_not(form, left):
+def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_not(planned, form, left):
     batch = batch_of([2, 7, 0, 1], [30, 2600, 9, 0])
     lse = torch.full((2, 10), torch.nan, device=DEVICE)
     _, header = run(form(batch, lse=lse, window_left=left))
@@ -85,20 +109,22 @@ def test_short_turn_after_a_long_prefix_is_split_and_its_short_neighbours_are_no
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-4, atol=1e-4)
 
 
-def test_batch_wider_than_the_planners_small_case_is_answered():
+def test_batch_wider_than_the_planners_small_case_is_answered(planned):
     batch = batch_of([1] * 17 + [3], [5] * 17 + [2000], page_size=256)
     assert run(paged_fields(batch))[1][MERGED.value] == 3
     assert_matches(batch.out, batch.expected())
 
 
-def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch():
+@pytest.mark.parametrize("in_wave", [False, True])
+def test_offsets_that_fall_cannot_make_the_pieces_outgrow_the_scratch(monkeypatch, in_wave, planned):
+    monkeypatch.setattr(division, "_suits_wave", lambda *_: in_wave)
     batch = batch_of([4, 0, 0, 0, 0], [2600] * 5, page_size=256)
-    run(paged_fields(batch, cu_q=batch.cu_q.new_tensor([0, 4, 0, 4, 0, 4])))
+    run(paged_fields(batch, cu_q=batch.cu_q.new_tensor([0, 4, 0, 4, 0, 4])), multiprocessors=8)
     assert batch.out.isfinite().all()
 
 
 @pytest.mark.gpu
-def test_a_split_whose_merging_would_cost_more_than_it_saves_is_not_made():
+def test_a_split_whose_merging_would_cost_more_than_it_saves_is_not_made(planned):
     batch = batch_of([1, 1313, 1], [400, 1313, 700], heads=8, kv_heads=2, head_dim=256)
     names, header = run(paged_fields(batch), multiprocessors=132)
     assert "plan_units" in names and header[MERGED.value] == 0
@@ -123,7 +149,7 @@ def test_only_batches_of_few_queries_each_go_along_decodes_line(sequences, token
 
 @pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
 def test_scratch_stays_under_64_mib_whatever_the_lengths(monkeypatch, tokens):
-    for module in (launches, portable):
+    for module in (launches, merge, portable):
         monkeypatch.setattr(module, "Launch", lambda *args, **options: None)
     fields = paged_fields(batch_of([1], [1], heads=32, kv_heads=8, head_dim=128))
     for name in ("q", "out"):

@@ -7,9 +7,10 @@ pytest.importorskip("triton")
 
 from infinishim.core.platform import H100
 from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import decode, prefill, select
+from infinishim.kernels.attention import decode, hopper, select
+from infinishim.kernels.attention.hopper import tilings, trial
 from infinishim.kernels.attention.paths import slower_paths
-from infinishim.kernels.attention.prefill import tiles, trial
+from infinishim.kernels.attention.prefill import portable
 from support import DEVICE
 from support.paged import Batch
 from support.prefill import attention, paged_fields
@@ -18,14 +19,15 @@ from support.reference import assert_matches
 
 @pytest.fixture
 def chosen(monkeypatch):
-    """The names of the kernels that were prepared, in order."""
+    """The names of the portable kernels that were prepared, in order."""
     names = []
 
     def record(name, prepare):
         return lambda *args, **options: names.append(name) or prepare(*args, **options)
 
     monkeypatch.setattr(decode, "prepare", record("decode", decode.prepare))
-    monkeypatch.setattr(prefill, "prepare", record("prefill", prefill.prepare))
+    monkeypatch.setattr(portable, "prepare", record("prefill", portable.prepare))
+    monkeypatch.setattr(hopper, "is_hopper", lambda platform: False)
     return names
 
 
@@ -52,20 +54,22 @@ def test_metadata_picks_the_kernels_and_hints_never_change_the_answer(chosen, q_
 
 
 @pytest.mark.parametrize(
-    ("page_size", "version", "said"),
+    ("queries", "page_size", "version", "said"),
     [
-        (16, (3, 6), []),
-        (12, (3, 6), ["block size is 12"]),
-        (16, (3, 5), ["needs 3.6 or later"]),
-        (16, (3, 9), ["smaller tiles"]),
+        (80, 16, (3, 6), []),
+        (80, 12, (3, 6), ["prefill kernel: block size is 12"]),
+        (80, 16, (3, 5), ["needs 3.6 or later"]),
+        (80, 16, (3, 9), ["smaller tiles"]),
+        (1, 12, (3, 6), ["decode kernel: block size is 12"]),
+        (1, 16, (3, 9), []),
     ],
 )
-def test_a_prefill_that_misses_the_hopper_kernel_says_why(monkeypatch, page_size, version, said):
-    monkeypatch.setattr(prefill, "is_hopper", lambda platform: True)
+def test_a_call_that_misses_the_hopper_kernel_says_why(monkeypatch, queries, page_size, version, said):
+    monkeypatch.setattr(hopper, "is_hopper", lambda platform: True)
     monkeypatch.setattr(trial, "TRITON_VERSION", version)
-    monkeypatch.setattr(tiles, "TRITON_VERSION", version)
+    monkeypatch.setattr(tilings, "TRITON_VERSION", version)
     monkeypatch.setattr(trial, "TESTED", ((3, 6), (3, 9)))
-    batch = Batch([80], [90], head_dim=128, page_size=page_size, dtype=torch.float16, device=DEVICE)
+    batch = Batch([queries], [90], head_dim=128, page_size=page_size, dtype=torch.float16, device=DEVICE)
     notes = list(attention(**paged_fields(batch))[0].triton_notes(H100))
     assert len(notes) == len(said) and all(text in note.message for text, note in zip(said, notes, strict=True))
 

@@ -21,6 +21,24 @@ def attention(**fields):
     return Attention(**{**fields, **specs}), list(tensors.values())
 
 
+def suits_hopper(op, platform):
+    from infinishim.kernels.attention import hopper
+
+    return hopper.is_hopper(platform) and not any(hopper.obstacles(op))
+
+
+def prepare_prefill(op, platform):
+    """The launches that the device would get, but never the portable decode kernel."""
+    from infinishim.kernels.attention import prefill, select
+
+    steps = select.prepare(op, platform) if suits_hopper(op, platform) else None
+    return steps if steps and "attend_hopper" in kernel_names(steps) else prefill.portable.prepare(op, platform)
+
+
+def kernel_names(steps):
+    return [launch.kernel.fn.__name__ for launch in steps.steps]
+
+
 def paged_fields(batch, **changes):
     """Causal attention of packed queries over the batch's pages."""
     return {
@@ -28,6 +46,13 @@ def paged_fields(batch, **changes):
         "table": batch.table, "kv_lens": batch.lens, "cu_q": batch.cu_q, "alibi": batch.slopes,
         "window_right": 0, **changes,
     }  # fmt: skip
+
+
+def batched_fields(batch, **changes):
+    """The same for batched queries, of which every sequence has equally many."""
+    rows = (len(batch.q_lens), -1)
+    queries = {"q": batch.q.unflatten(0, rows), "out": batch.out.unflatten(0, rows), "cu_q": None}
+    return paged_fields(batch, **{**queries, **changes})
 
 
 def packed_fields(batch, **changes):
@@ -58,11 +83,16 @@ def dense_fields(batch, rows, pads, **changes):
     return paged_fields(batch, **{**dense, **changes})
 
 
-def assert_paged_call_matches(prepare, batch, code=None, **changes):
+def assert_paged_call_matches(prepare, batch, code=None, batched=False, **changes):
     """Check `out` and `lse` of `prepare(fields)()`, on caches that are first quantised if there is a `code`."""
     scales = batch.quantise(code) if code else {}
     lse = torch.full(batch.q.shape[1::-1], torch.nan, device=batch.q.device)
-    fields = paged_fields(batch, lse=lse, **scales, **changes)
+    if batched:
+        fields = batched_fields(
+            batch, lse=lse.unflatten(1, (len(batch.q_lens), -1)).transpose(0, 1), **scales, **changes
+        )
+    else:
+        fields = paged_fields(batch, lse=lse, **scales, **changes)
     prepare(fields)()
     window = (fields.get("window_left", -1), fields["window_right"])
     options = {name: fields.get(name) for name in ("softcap", "sinks")}

@@ -53,6 +53,7 @@ def newer_in(function, constants):
             found |= {node.attr} - NAMES - {"math"}
         elif isinstance(node, ast.Call):
             name = ast.unparse(node.func).removeprefix("tl.")
+            found |= {ast.unparse(node.func)} & {"min", "max"}  # 3.1 makes a tensor of constants' least or greatest
             if name in KEYWORDS:
                 found |= {f"{name}({word.arg}=)" for word in node.keywords if word.arg not in KEYWORDS[name]}
         elif isinstance(node, ast.Name) and (used := function.__globals__.get(node.id)) is not None:

@@ -94,7 +94,7 @@ def test_the_kernels_of_every_other_operator_keep_to_triton_3_1():
         if "hopper" not in module.name and not module.name.endswith(".early_launch"):
             for name, value in vars(importlib.import_module(module.name)).items():
                 own = isinstance(value, InterpretedFunction) and value.fn.__module__ == module.name
-                if own and name not in ("decoded_pairs", "widened") and "_shared" not in name:
+                if own and name not in ("decoded_pairs", "decoded_fours", "widened") and "_shared" not in name:
                     off = dict.fromkeys(("EARLY", "PTX", "SHARED", "LIBDEVICE"), False)
                     found[module.name, name] = triton_3_1.newer_in(value.fn, off)
     assert found
@@ -105,7 +105,7 @@ def test_the_kernels_of_every_other_operator_keep_to_triton_3_1():
 def _newer_helper(x, OFF: tl.constexpr):
     if OFF:
         tl.extra.cuda.gdc_wait()
-    return tl.sum(tl.gather(x, x, 0), dtype=tl.float32)
+    return tl.sum(tl.gather(x, x, min(0, 1)), dtype=tl.float32)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _newer_kernel(x, OFF: tl.constexpr):
 
 @interpreted
 def test_the_search_finds_newer_language_in_helpers_and_live_branches():
-    assert triton_3_1.newer_in(_newer_kernel.fn, {"OFF": False}) == {"gather", "sum(dtype=)"}
+    assert triton_3_1.newer_in(_newer_kernel.fn, {"OFF": False}) == {"gather", "min", "sum(dtype=)"}
     assert "extra" in triton_3_1.newer_in(_newer_kernel.fn, {"OFF": True})
 
 

@@ -21,6 +21,9 @@ _FLOAT8_APART = tl.constexpr(
     "{ .reg .b32 t; .reg .b16 l, h; prmt.b32 t, $2, 0, 0x3120; mov.b32 {l, h}, t;"
     " cvt.rn.f16x2.e4m3x2 $0, l; cvt.rn.f16x2.e4m3x2 $1, h; }"
 )
+_FLOAT8_IN_ORDER = tl.constexpr(
+    "{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.rn.f16x2.e4m3x2 $0, l; cvt.rn.f16x2.e4m3x2 $1, h; }"
+)
 # These turn them into two pairs of bfloat16, in order, by way of float32.
 _INT8_TO_BFLOAT16 = tl.constexpr(
     "{ .reg .b32 t, a<4>; xor.b32 t, $2, 0x80808080;"
@@ -82,6 +85,14 @@ def decoded_pairs(pairs: tl.tensor, CODE: tl.constexpr) -> tuple:
     """The even and the odd columns, as float16, of a tile of `CODE` that was loaded as uint16. It uses PTX."""
     return tl.inline_asm_elementwise(
         _INT8_APART if tl.int8 == CODE else _FLOAT8_APART, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2
+    )
+
+
+@triton.jit
+def decoded_fours(pairs: tl.tensor, CODE: tl.constexpr) -> tuple:
+    """`decoded_pairs`, but for the first two and the last two of every four columns, which takes less."""
+    return tl.inline_asm_elementwise(
+        _INT8_IN_ORDER if tl.int8 == CODE else _FLOAT8_IN_ORDER, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2
     )
 
 

@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -83,8 +84,7 @@ class Launch:
             else:
                 gathered.append(self)
 
-    def __call__(self, args: Arguments) -> None:
-        self._alone(args)
+    __call__: Any = property(operator.attrgetter("_alone"))  # which spares a Python frame
 
     @functools.cached_property
     def _alone(self) -> Runner:
@@ -179,8 +179,7 @@ class Steps:
             self.scratch += step.scratch if isinstance(step, Steps) else []
         self.scratch.sort(key=lambda spec: spec.position)
 
-    def __call__(self, args: Arguments) -> None:
-        self.run(args)
+    __call__: Any = property(operator.attrgetter("run"))  # which spares a Python frame
 
     @functools.cached_property
     def run(self) -> Runner:

@@ -1,4 +1,4 @@
-"""Prepare the decode kernels: choose tiles and a grid from metadata alone."""
+"""Prepare the portable decode kernel: choose tiles and a grid from metadata alone."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -25,8 +25,8 @@ _TILE_BYTES = 64 * 1024
 _OTHER_SHARED_BYTES = 16 * 1024
 _REGISTER_TILE = 8192
 """The most float32 elements of one tile in registers."""
-_CROWD, _CROWD_KEYS = 3, 4096
-"""With so many sequences for each worker, none longer than this, two programs hide each other's starts."""
+_PAIRED_KEY_BYTES = 512
+"""With larger keys and values, as in MLA, half a tile holds too few of them."""
 
 
 class _Tiling(NamedTuple):
@@ -42,7 +42,10 @@ def prepare(op: AttentionProblem, platform: Platform, queries: int) -> Runner:
 
     With `num_splits` 1, no sequence is split, so that its result does not depend on the rest of the batch.
     """
-    return first_fitting(_tilings(op, platform, queries), partial(_alone_or_paired, op, platform, queries))
+    return first_fitting(
+        _tilings(op, platform, queries),
+        lambda tiling: with_alternatives(op, partial(_build, op, platform, queries, tiling)),
+    )
 
 
 def _tilings(op: AttentionProblem, platform: Platform, queries: int) -> Iterator[_Tiling]:
@@ -50,28 +53,18 @@ def _tilings(op: AttentionProblem, platform: Platform, queries: int) -> Iterator
     rows = max(MIN_ROWS, min(padded(op.group * queries), MAX_ROWS, _REGISTER_TILE // padded(op.value_dim)))
     shared_memory = platform.shared_memory or 96 * 1024
     # With 8 bits there is twice the work per byte, and one program hides the other's waits.
-    residents = 2 if op.k.itemsize == 1 else 1
+    residents = 2 if op.k.itemsize == 1 and key_bytes(op) <= _PAIRED_KEY_BYTES else 1
     tile_bytes = min(_TILE_BYTES, (shared_memory - _OTHER_SHARED_BYTES) // 2) // residents
     if not (op.k.last_is_dense and op.v.last_is_dense and op.k.is_aligned and op.v.is_aligned):
         tile_bytes //= 4  # Narrow loads go through registers.
-    keys = min(max(padded(tile_bytes // key_bytes(op) + 1) // 2, 32), 256, _REGISTER_TILE // rows)
+    least = 64 if op.k.itemsize == residents == 1 else 32
+    keys = min(max(padded(tile_bytes // key_bytes(op) + 1) // 2, least), 256, _REGISTER_TILE // rows)
     stages = min(3, profile_of(platform).max_stages)
     while keys >= 16:
         yield _Tiling(rows, keys, stages, residents)
         keys //= 2
     for fewer in range(stages - 1, 0, -1):
         yield _Tiling(MIN_ROWS, 16, fewer, residents)
-
-
-def _alone_or_paired(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tiling) -> Steps:
-    """The launches with `tiling` or, for a crowd of sequences, with twice the programs and half the tile."""
-    alone = partial(_build, op, platform, queries, tiling)
-    is_full = tiling.keys >= 64 and tiling.keys * key_bytes(op) == _TILE_BYTES
-    if not (is_full and tiling.rows == MIN_ROWS and op.k.itemsize == 2 and platform.vendor == "nvidia"):
-        return with_alternatives(op, alone)
-    paired = partial(_build, op, platform, queries, tiling._replace(keys=tiling.keys // 2, residents=2))
-    is_crowd = op.num_splits != 1 and op.capacity <= _CROWD_KEYS and op.batch >= _CROWD * _grid(op, platform, tiling)[1]
-    return with_alternatives(op, paired, alone) if is_crowd else with_alternatives(op, alone, paired)
 
 
 def _grid(op: AttentionProblem, platform: Platform, tiling: _Tiling) -> tuple[int, int]:
@@ -82,7 +75,7 @@ def _grid(op: AttentionProblem, platform: Platform, tiling: _Tiling) -> tuple[in
 
 def _build(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tiling) -> Steps:
     grid, early = _grid(op, platform, tiling), early_launch_options(platform)
-    line = Line(1 if queries == 1 else max(1, tiling.rows // op.group), tiling.keys, grid[1])
+    line = Line(1 if queries == 1 else max(1, tiling.rows // op.group), tiling.keys, grid[1], gap=2)
     options = {"num_warps": profile_of(platform).warps(_THREADS // tiling.residents), "num_stages": tiling.stages}
     # A multiprocessor with room for a third program may get one, and then finishes late.
     reserve = 0 if tiling.residents == 1 else platform.shared_memory // 3 + 1024

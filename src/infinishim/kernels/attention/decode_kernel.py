@@ -1,4 +1,4 @@
-"""The decode kernel: attention of a few queries per sequence, over an equal share of all keys.
+"""The portable decode kernel: attention of a few queries per sequence, over an equal share of all keys.
 
 A worker is one program per lane, and a lane is a KV head; a group too large for one tile takes several.
 A worker writes a whole item straight to `out`, and a piece of one to scratch.
@@ -21,8 +21,17 @@ from infinishim.kernels.attention.common import (
     store_rows,
     visible,
 )
-from infinishim.kernels.attention.decode_line import SCAN, find_item, find_stretch, key_at, measure, move_on
-from infinishim.kernels.attention.decode_merge import piece_rows, write_note
+from infinishim.kernels.attention.decode_line import (
+    SCAN,
+    find_item,
+    find_stretch,
+    key_at,
+    measure,
+    move_on,
+    note_item,
+    piece_rows,
+)
+from infinishim.kernels.attention.notes import clear_note
 from infinishim.kernels.coding import decoded, decoded_keys, decoded_pairs, float16_scale
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
@@ -36,7 +45,7 @@ def _table_entry(
     return tl.load(table_row + column.to(tl.int64) * table_step, mask=key < high, other=0)
 
 
-@triton.jit(do_not_specialize=(*UNSPECIALIZED, "piece_tokens", "grain", "gap", "note_per_seq"))
+@triton.jit(do_not_specialize=(*UNSPECIALIZED, "piece_tokens", "grain", "gap"))
 def attend_stretch(
     q: tl.tensor, q_seq: tl.tensor, q_token: tl.tensor, q_head: tl.tensor, q_dim: tl.tensor,
     out: tl.tensor, out_seq: tl.tensor, out_token: tl.tensor, out_head: tl.tensor, out_dim: tl.tensor,
@@ -51,7 +60,7 @@ def attend_stretch(
     window_right: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor, alibi_step: tl.tensor,
     sinks: tl.tensor, sinks_step: tl.tensor,
     k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
-    scratch: tl.tensor, piece_tokens: tl.tensor, grain: tl.tensor, gap: tl.tensor, note_per_seq: tl.tensor,
+    scratch: tl.tensor, piece_tokens: tl.tensor, grain: tl.tensor, gap: tl.tensor,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, K_SLOT: tl.constexpr, V_SLOT: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PAGE: tl.constexpr,
     PACKED: tl.constexpr, UPCAST: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr,
@@ -75,8 +84,8 @@ def attend_stretch(
     # A tile's rows are the heads of one group, token after token.
     rows = lane // KV_HEADS * BLOCK_M + tl.arange(0, BLOCK_M)
     tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
-    if (lane == 0) & (note_per_seq == 0):
-        write_note(scratch, worker, 0, 0, 0, 0, 0)
+    if lane == 0:
+        clear_note(scratch, worker)
 
     while at < stop:
         q_start, q_count, origin, first, end, steps, seq_steps = measure(
@@ -177,9 +186,8 @@ def attend_stretch(
             piece = piece_rows(scratch, workers, worker, opens, tokens, heads, piece_tokens, KV_HEADS * GROUP, DV)
             store_rows(piece, live, 1, result, DV)
             tl.store(piece + DV, log_sum, mask=live)
-        if opens & (lane == 0):
-            note = tl.where(note_per_seq != 0, seq, worker)
-            pieces = (item_at + steps - 1) // share - worker + 1
-            write_note(scratch, note, pieces, worker, seq, q_start + item * SPAN, q_count - item * SPAN)
+        if (at > item_at) & (lane == 0):
+            done = item * SPAN
+            note_item(scratch, worker, share, item_at, steps, piece_tokens, seq, q_start + done, q_count - done)
 
         at, seq, seq_at = move_on(until, seq, seq_at, seq_steps, gap)

@@ -4,12 +4,17 @@ An item is up to `SPAN` queries of one sequence. The keys of all items are laid 
 counts in steps of `2 ** grain` keys, and each worker takes an equal stretch. A gap between sequences
 stands for the time it takes to start on one. An empty sequence takes one step, so that it is visited.
 If sequences are equally long, each gets as many whole workers instead, unless that makes a stretch longer.
+
+A worker has room for two pieces: one that continues an earlier worker's item, then one that opens an item. The
+workers that continue an item share its merging.
 """
 
 import triton
 import triton.language as tl
 
 from infinishim.kernels.attention.common import key_range, query_range
+from infinishim.kernels.attention.notes import first_piece, write_note
+from infinishim.kernels.attention.pieces import row_at
 
 SCAN = tl.constexpr(256)
 """Sequences whose lengths are read at once."""
@@ -113,3 +118,27 @@ def move_on(until: tl.tensor, seq: tl.tensor, seq_at: tl.tensor, seq_steps: tl.t
     finished = until == seq_at + seq_steps
     at = tl.where(finished, until + gap, until)
     return at, seq + finished.to(tl.int32), tl.where(finished, at, seq_at)
+
+
+@triton.jit
+def piece_rows(
+    scratch: tl.tensor, workers: tl.tensor, worker: tl.tensor, opens: tl.tensor, token: tl.tensor,
+    head: tl.tensor, piece_tokens: tl.tensor, HEADS: tl.constexpr, DV: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pointers to rows of one of a worker's two pieces."""
+    row = ((2 * worker + opens.to(tl.int32)) * piece_tokens + token) * HEADS + head.to(tl.int32)
+    return row_at(first_piece(scratch, workers), row, DV)
+
+
+@triton.jit
+def note_item(
+    scratch: tl.tensor, worker: tl.tensor, share: tl.tensor, item_at: tl.tensor, steps: tl.tensor,
+    piece_tokens: tl.tensor, seq: tl.tensor, q_start: tl.tensor, q_count: tl.tensor,
+) -> None:  # fmt: skip
+    """Note that `worker` continues the item which takes `steps` from `item_at` on, where each worker has a `share`."""
+    opener = item_at // share
+    sharers = (item_at + steps - 1) // share - opener
+    write_note(
+        scratch, worker, sharers + 1, worker - opener - 1, sharers, 2 * opener * piece_tokens, piece_tokens,
+        2 * piece_tokens, seq, q_start, tl.minimum(q_count, piece_tokens),
+    )  # fmt: skip

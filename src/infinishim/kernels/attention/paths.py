@@ -4,7 +4,7 @@ import torch
 
 from infinishim.core.platform import Platform
 from infinishim.dispatch.arguments import describe
-from infinishim.kernels.attention import prefill, select
+from infinishim.kernels.attention import hopper, select
 from infinishim.kernels.attention.problem import AttentionProblem
 
 
@@ -14,5 +14,5 @@ def slower_paths(device: str, platform: Platform) -> list[str]:
     op = AttentionProblem(
         describe("q", 0, q), describe("k", 1, cache), describe("v", 2, cache), describe("out", 3, q), scale=1.0
     )
-    paths = [] if prefill.is_hopper(platform) else ["runs the portable prefill kernel: the other needs a Hopper GPU"]
+    paths = [] if hopper.is_hopper(platform) else ["runs the portable kernels: the faster one needs a Hopper GPU"]
     return paths + [note.message for note in select.notes(op, platform)]

@@ -25,28 +25,29 @@ def row_at(base: tl.tensor, row: tl.tensor, DV: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def merge_rows(
-    out: tl.tensor, out_head: tl.tensor, out_dim: tl.tensor, lse: tl.tensor, lse_at: tl.tensor, lse_head: tl.tensor,
-    base: tl.tensor, first: tl.tensor, step: tl.tensor, pieces: tl.tensor, heads: tl.tensor, part: tl.tensor,
-    DV: tl.constexpr, BLOCK_PIECES: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DV: tl.constexpr,
-    UNIT: tl.constexpr,
+    out: tl.tensor, out_dim: tl.tensor, lse: tl.tensor, lse_at: tl.tensor, real: tl.tensor, base: tl.tensor,
+    first: tl.tensor, step: tl.tensor, pieces: tl.tensor, part: tl.tensor, DV: tl.constexpr,
+    BLOCK_PIECES: tl.constexpr, BLOCK_DV: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write block `part` of the columns, and the log-sum-exp, of up to `heads` rows from `out` and `lse_at` on.
+    """Write block `part` of the columns behind each `real` pointer of `out`, and the log-sum-exps at `lse_at`.
 
-    Counted from `base`, the first head's first piece is in row `first`, and each other piece `i` in row `i * step`.
+    Counted from `base`, the first piece's rows begin at `first`, and those of each other piece `i` at `i * step`.
     """
-    head, dims = tl.arange(0, BLOCK_HEADS), part * BLOCK_DV + tl.arange(0, BLOCK_DV)
-    real = head < (heads if BLOCK_HEADS > 1 else 1)
-    top = tl.full([BLOCK_HEADS], LOWEST, tl.float32)
-    totals = tl.zeros([BLOCK_HEADS, BLOCK_PIECES], tl.float32)
-    acc = tl.zeros([BLOCK_HEADS, BLOCK_DV], tl.float32)
+    BLOCK_ROWS: tl.constexpr = real.shape[0]
+    row, dims = tl.arange(0, BLOCK_ROWS), part * BLOCK_DV + tl.arange(0, BLOCK_DV)
+    top = tl.full([BLOCK_ROWS], LOWEST, tl.float32)
+    totals = tl.zeros([BLOCK_ROWS, BLOCK_PIECES], tl.float32)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_DV], tl.float32)
     done = pieces * 0
     while done < pieces:
         index = done + tl.arange(0, BLOCK_PIECES)[None, :]
-        rows = row_at(base, tl.where(index == 0, first, index * step) + head[:, None], DV)
+        rows = row_at(base, tl.where(index == 0, first, index * step) + row[:, None], DV)
         held = (index < pieces) & real[:, None]
         columns = dims[None, None, :]
         results = tl.load(rows[:, :, None] + columns, mask=held[:, :, None] & (columns < DV), other=0.0)
+        tl.debug_barrier()  # Or the assembler waits for some loads before it starts the others.
         log_sums = tl.load(rows + DV, mask=held, other=float("inf"))
+        tl.debug_barrier()
         log_sums = tl.where(log_sums == float("inf"), float("-inf"), log_sums)
         new_top = tl.maximum(top, tl.max(log_sums, 1))
         weights, decay = tl.exp(log_sums - new_top[:, None]), tl.exp(top - new_top)[:, None]
@@ -54,8 +55,7 @@ def merge_rows(
         top, totals, done = new_top, totals * decay + weights, done + BLOCK_PIECES
     total = tl.sum(totals, 1)
     divisor = tl.where(total == 0, 1.0, total)
-    places = out + head[:, None].to(tl.int64) * out_head * UNIT + dims[None, :].to(tl.int64) * out_dim
+    places = out[:, None] + dims[None, :].to(tl.int64) * out_dim
     tl.store(places, (acc * (1 / divisor)[:, None]).to(out.dtype.element_ty), real[:, None] & (dims < DV)[None, :])
     if lse is not None:
-        log_sum = tl.where(total == 0, float("inf"), top + tl.log(divisor))
-        tl.store(lse + lse_at + head.to(tl.int64) * lse_head, log_sum, real)
+        tl.store(lse + lse_at, tl.where(total == 0, float("inf"), top + tl.log(divisor)), real)

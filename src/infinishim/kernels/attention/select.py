@@ -7,14 +7,14 @@ import triton
 from infinishim.core.platform import Platform
 from infinishim.core.reasons import Reason
 from infinishim.core.views import Runner
-from infinishim.kernels.attention import append, decode, prefill
+from infinishim.kernels.attention import append, decode, hopper
+from infinishim.kernels.attention.hopper import tilings, trial
+from infinishim.kernels.attention.prefill import portable
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.launch import needs_tritons_launcher
 
-_DECODE_ROWS = 16
-"""Up to this many (query, head) rows per sequence and KV head, the decode kernel beats Hopper's prefill kernel."""
 _FEW_QUERIES = 4
-"""Up to this many queries per sequence, it beats the portable one whatever the group."""
+"""Up to this many queries per sequence, the portable decode kernel beats the prefill one whatever the group."""
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Runner:
@@ -32,25 +32,38 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
 
 def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
     """Why `op` gets a slower kernel or launch than the platform's best, if it does."""
-    if not _is_decode(op, platform):
-        yield from prefill.notes(op, platform)
+    if _is_for_hopper(op, platform):
+        kernel = "decode" if _has_few_queries(op) else "prefill"
+        obstacles = _obstacles(op, platform)
+        for obstacle in obstacles:
+            yield Reason("slower-kernel", f"runs the portable {kernel} kernel: {obstacle}")
+        if tilings.is_cramped(op) and not (obstacles or hopper.is_thin(op)):
+            why = f"Triton {triton.__version__} spills the registers of the larger ones; 3.6 to 3.8 do not"
+            yield Reason("slower-kernel", f"runs long prefills in smaller tiles: {why}")
     if platform.vendor == "nvidia" and needs_tritons_launcher(op.q.device):
         why = f"the driver cannot take Triton {triton.__version__}'s kernels"
         yield Reason("slower-kernel", f"launches through Triton, at more host time: {why}")
 
 
 def _prepare_reading(op: AttentionProblem, platform: Platform) -> Runner:
-    if _is_decode(op, platform):
-        return decode.prepare(op, platform, op.most_queries)
-    return prefill.prepare(op, platform)
+    """Keys in `op.k_new` must be in the cache, and rotary applied to the queries, before this runs."""
+    if _is_for_hopper(op, platform) and not _obstacles(op, platform):
+        from infinishim.kernels.attention.hopper import launches
+
+        return launches.prepare(op, platform)
+    return decode.prepare(op, platform, op.most_queries) if _has_few_queries(op) else portable.prepare(op, platform)
 
 
-def _is_decode(op: AttentionProblem, platform: Platform) -> bool:
-    """The two kernels round differently, so under `batch_invariant` one of them takes every call."""
+def _is_for_hopper(op: AttentionProblem, platform: Platform) -> bool:
+    """One query in a group too large for a thin tile is better off with the portable decode kernel."""
+    return hopper.is_hopper(platform) and (op.most_queries > 1 or op.batch_invariant or hopper.is_thin(op))
+
+
+def _obstacles(op: AttentionProblem, platform: Platform) -> list[str]:
+    return list(hopper.obstacles(op)) or list(filter(None, [trial.fault(op, platform)]))
+
+
+def _has_few_queries(op: AttentionProblem) -> bool:
+    """The two portable kernels round differently, so under `batch_invariant` the prefill one takes every call."""
     queries = op.most_queries
-    if op.batch_invariant:
-        return False
-    if queries == 1 or queries * op.group <= _DECODE_ROWS:
-        return True
-    few = queries <= _FEW_QUERIES or queries * op.group <= decode.MAX_ROWS
-    return few and not prefill.suits_hopper(op, platform)
+    return not op.batch_invariant and (queries <= _FEW_QUERIES or queries * op.group <= decode.MAX_ROWS)

@@ -1,4 +1,4 @@
-"""How a prefill's work is divided, as far as metadata can tell: evenly, or by a plan made on the device.
+"""How a prefill's work is divided, as far as metadata can tell: not at all, in one wave, or by a plan.
 
 Times are counted in keys: how long a worker takes over one key of a tile with heads of 128.
 """
@@ -9,6 +9,9 @@ from typing import NamedTuple
 from infinishim.kernels.attention.common import key_bytes
 from infinishim.kernels.attention.pieces import row_words
 from infinishim.kernels.attention.prefill.planner import INVARIANT_KEYS, INVARIANT_PIECES, LEAST_KEYS
+from infinishim.kernels.attention.prefill.schedule import PLANNED, WAVE, WHOLE
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH
+from infinishim.kernels.attention.prefill.wave import WAVE_KEYS
 from infinishim.kernels.attention.problem import AttentionProblem
 
 _CACHED_BYTES = 24 << 20
@@ -21,19 +24,24 @@ _STORED_BYTES = 56 << 20
 """And the most that they may take in all."""
 _SHORT_KEYS = 1024
 """Up to this many keys, no order or split that a plan could find pays for the planning."""
-_PLAN_TIME = 480
-_MERGE_TIME = 200
-"""For nearly empty tiles. Full ones take twice as long."""
-_LEAST_PIECE = 128
-"""Keys in a piece of an even split."""
-_RAGGED = 0.4
+_PLAN_TIME = 800
+_MERGE_TIME = 300
+_RAGGED = 0.45
 """The share of their bound that the sequences of a batch are taken to reach, on average."""
+_ROUNDING = 0.75
+"""The workers that each tile of a ragged batch is taken to waste in a wave, since its pieces are rounded up."""
+_BUSY_WAVES = 0.6
+"""With more tiles than this for each worker, few would be idle without a split."""
+_TAIL_TIME, _TAIL_SHARE, _LONGEST_TAIL = 1500, 0.7, 7000
+"""How long a tile may then be and still need no plan: a time, a share of a worker's prompts more, and the most."""
+_LINE_FILL = 0.6
+"""How much of one tile the average sequence may fill, along the line."""
+_MASKED_TIME = 400
+"""And how long a worker may spend on masked keys there."""
 _SHARES = 1.4
 """A lone sequence needs no split if a worker's share is this many times its longest tile."""
 _MANY_WAVES = 8
 """Nor with so many tiles for each worker."""
-_SPARSE_WAVES = 1.5
-"""Below this many tiles for each worker, a second wave is mostly empty."""
 
 
 class Shape(NamedTuple):
@@ -52,8 +60,8 @@ class Shape(NamedTuple):
 class Division(NamedTuple):
     slots: int
     """The most tiles that the batch can have."""
-    pieces: int
-    """Of every tile's keys; 0 leaves them to the planner."""
+    way: int
+    """The value of `PLANNED`, `WHOLE` or `WAVE`."""
     spare_units: int = 0
     """The most that splitting adds to the slots."""
     piece_tokens: int = 0
@@ -74,18 +82,12 @@ def suits_line(op: AttentionProblem, shape: Shape) -> bool:
     """Whether the keys can be shared out as decode does it, which needs no plan.
 
     That reads a sequence's keys anew for each of its tiles, and knows nothing of causality. So the average sequence
-    must be one tile, and the masked keys of the longest one possible must take less time than planning.
+    must be well under one tile, and even the longest one possible must have few masked keys.
     """
     span = shape.rows // op.group
-    if op.num_splits == 1 or not 0 < op.query_tokens <= op.batch * span or op.kv_heads > shape.workers:
+    if op.num_splits == 1 or not 0 < op.query_tokens <= _LINE_FILL * op.batch * span or op.kv_heads > shape.workers:
         return False
-    masked = op.most_queries**2 / 2 * op.kv_heads / span
-    return masked <= 2 * _PLAN_TIME * shape.workers
-
-
-def leaves_workers_idle(op: AttentionProblem, shape: Shape, division: Division) -> bool:
-    """Whether whole tiles make a second wave that is mostly empty, and lasts longer than a merge."""
-    return shape.workers < division.slots < _SPARSE_WAVES * shape.workers and most_keys(op) > _SHORT_KEYS // 2
+    return op.most_queries**2 / 2 * op.kv_heads / span <= _MASKED_TIME * shape.workers
 
 
 def divide(op: AttentionProblem, shape: Shape) -> Division:
@@ -94,20 +96,22 @@ def divide(op: AttentionProblem, shape: Shape) -> Division:
         lone = min(op.batch, op.query_tokens) if op.cu_q is not None or op.is_decode else 0
         pieces = min(op.capacity // INVARIANT_KEYS.value + 1, INVARIANT_PIECES.value)
         spare_units = lone * -(-op.group // shape.rows) * op.kv_heads * (pieces - 1)
-        return Division(slots, 0, spare_units, lone * pieces * (pieces > 1))
-    if slots <= shape.workers and (pieces := 1 if op.num_splits == 1 else _even_pieces(op, shape, slots)):
-        return Division(slots, pieces, slots * (pieces - 1), op.query_tokens * pieces * (pieces > 1))
-    if keys <= _SHORT_KEYS:
-        return Division(slots, 1)
+        return Division(slots, PLANNED.value, spare_units, lone * pieces * (pieces > 1))
+    if _needs_no_split(op, shape, slots):
+        return Division(slots, WHOLE.value)
+    if _suits_wave(op, shape, slots):
+        rows = min(shape.rows, op.q.shape[-3] * op.group)
+        units = min(shape.workers, slots * (keys // WAVE_KEYS.value + 1), _stored_rows(op, shape) // rows)
+        return Division(slots, WAVE.value, units - slots, -(-units * rows // op.heads))
     # A lone sequence's average tile sees at least half as many keys as there are queries.
     waves = slots / shape.workers
     if op.batch == 1 and (waves > _MANY_WAVES or waves * op.query_tokens / 2 >= _SHARES * keys):
-        return Division(slots, int(keys * op.kv_heads <= cached_keys(op)))
+        return Division(slots, (WHOLE if keys * op.kv_heads <= cached_keys(op) else PLANNED).value)
     pieces = min(-(-keys // LEAST_KEYS.value), shape.workers) + 1
     tokens = min(op.query_tokens * pieces, _stored_rows(op, shape) // op.heads)
     if op.num_splits == 1 or not tokens:
-        return Division(slots, 0)
-    return Division(slots, 0, min(slots * pieces, _SPARE_UNITS * shape.workers), tokens)
+        return Division(slots, PLANNED.value)
+    return Division(slots, PLANNED.value, min(slots * pieces, _SPARE_UNITS * shape.workers), tokens)
 
 
 def _slots(op: AttentionProblem, rows: int) -> int:
@@ -120,11 +124,30 @@ def _stored_rows(op: AttentionProblem, shape: Shape) -> int:
     return min(_STORED_TILES * shape.workers * shape.rows, _STORED_BYTES // (4 * row_words(op.value_dim)))
 
 
-def _even_pieces(op: AttentionProblem, shape: Shape, slots: int) -> int:
-    """Pieces for a batch whose tiles all run at once, or 0 if a plan is likely to finish sooner."""
-    keys, rows = most_keys(op), max(op.query_tokens * op.heads, 1)
-    pieces = max(1, min(shape.workers // max(slots, 1), keys // _LEAST_PIECE, _stored_rows(op, shape) // rows))
-    whole = keys * (op.head_dim + op.value_dim + 64) / 320
-    merging = _MERGE_TIME * (1 + rows * pieces / (shape.workers * shape.rows))
-    planned = _PLAN_TIME + merging + whole * slots / shape.workers * (1 if op.batch == 1 else _RAGGED)
-    return min((whole, 1), (whole / pieces + merging, pieces), (planned, 0))[1]
+def _longest(op: AttentionProblem) -> float:
+    """The time of the longest tile possible."""
+    return most_keys(op) * (op.head_dim + op.value_dim + 64) / 320
+
+
+def _needs_no_split(op: AttentionProblem, shape: Shape, slots: int) -> bool:
+    """Whether whole tiles, in any order, are likely to finish first."""
+    waves, longest, keys = slots / shape.workers, _longest(op), most_keys(op)
+    prompts = waves * longest * min(op.most_queries / max(keys, 1), 1)
+    if waves > _BUSY_WAVES and longest <= min(_TAIL_TIME + _TAIL_SHARE * prompts, _LONGEST_TAIL):
+        return True
+    return longest <= _wave_time(op, shape, slots) if _suits_wave(op, shape, slots) else keys <= _SHORT_KEYS
+
+
+def _suits_wave(op: AttentionProblem, shape: Shape, slots: int) -> bool:
+    """Whether all tiles can run at once, and are then likely to finish before those of a plan would."""
+    most = min(shape.workers, _stored_rows(op, shape) // shape.rows)
+    if op.num_splits == 1 or op.batch > SEARCH_WIDTH.value or not 0 < slots <= most or not op.query_tokens:
+        return False
+    share = _longest(op) * slots / shape.workers * (1 if op.batch == 1 else _RAGGED)
+    return min(_longest(op), _wave_time(op, shape, slots)) <= _PLAN_TIME + _MERGE_TIME + share
+
+
+def _wave_time(op: AttentionProblem, shape: Shape, slots: int) -> float:
+    waves = slots / shape.workers
+    part = 1 / (shape.workers // slots) if op.batch == 1 else waves * _RAGGED / (1 - _ROUNDING * waves)
+    return _MERGE_TIME + _longest(op) * min(max(part, WAVE_KEYS.value / max(most_keys(op), 1)), 1)

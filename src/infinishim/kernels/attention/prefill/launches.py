@@ -1,15 +1,16 @@
-"""Put a prefill kernel between the planner and the merge, with scratch that is bounded from metadata alone."""
+"""Put a prefill kernel between the planner and a merge, with scratch that is bounded from metadata alone."""
 
 from collections.abc import Callable
 from typing import Any
 
 from infinishim.core.platform import Platform
 from infinishim.kernels.attention import common
+from infinishim.kernels.attention.merge import merge_launch
 from infinishim.kernels.attention.pieces import row_words
 from infinishim.kernels.attention.prefill.division import Division, Shape, cached_keys, divide
 from infinishim.kernels.attention.prefill.merge import merge_split_rows
 from infinishim.kernels.attention.prefill.planner import plan_units
-from infinishim.kernels.attention.prefill.schedule import reset_counter, schedule_words
+from infinishim.kernels.attention.prefill.schedule import PLANNED, WAVE, reset_counter, schedule_words
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
@@ -29,9 +30,11 @@ def planned(
     division = divide(op, shape)
     arguments = _arguments(op, platform, division)
     launches = [attend(arguments)]
-    if division.piece_tokens:
+    if division.way == WAVE.value:
+        launches.append(_wave_merge(op, platform, shape, arguments))
+    elif division.piece_tokens:
         launches.append(_merge(op, platform, division, arguments))
-    if not division.pieces:
+    if division.way == PLANNED.value:
         planner = next((each for each in _PLANNERS if op.batch <= each[0]), _PLANNERS[-1])
         launches.insert(0, _plan(op, platform, shape, division, arguments, *planner))
     elif shape.draws and arguments["most_units"] > shape.workers:
@@ -46,6 +49,7 @@ def build_helpers(op: AttentionProblem, platform: Platform, shape: Shape) -> Non
     for planner in _PLANNERS:
         _plan(op, platform, shape, division, arguments, *planner)
     _merge(op, platform, division, arguments)
+    _wave_merge(op, platform, shape, arguments)
     _reset(op, platform, arguments)
 
 
@@ -55,7 +59,7 @@ def _arguments(op: AttentionProblem, platform: Platform, division: Division) -> 
     return {
         **common.query_arguments(op), **common.key_arguments(op, platform), **common.score_arguments(op),
         "scratch": scratch_spec((size,), "float32", op.q.device, op.tensors), "most_units": units,
-        "even_pieces": division.pieces, "EARLY": bool(early_launch_options(platform)),
+        "way": division.way, "EARLY": bool(early_launch_options(platform)),
     }  # fmt: skip
 
 
@@ -79,6 +83,11 @@ def _plan(
         block_keys=shape.keys, cached_keys=cached_keys(op), INVARIANT=op.batch_invariant, WIDTH=sequences,
         AT_ONCE=threads,
     )  # fmt: skip
+
+
+def _wave_merge(op: AttentionProblem, platform: Platform, shape: Shape, arguments: dict[str, Any]) -> Launch:
+    rows, notes_at = 2 * min(shape.rows, op.most_queries * op.group), schedule_words(op.batch, 0)
+    return merge_launch(op, platform, arguments["scratch"], notes_at, arguments["most_units"], rows)
 
 
 def _merge(op: AttentionProblem, platform: Platform, division: Division, arguments: dict[str, Any]) -> Launch:

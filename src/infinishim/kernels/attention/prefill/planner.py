@@ -8,9 +8,9 @@ all that, with the same result, and then lists its share of the units.
 import triton
 import triton.language as tl
 
-from infinishim.kernels.attention.common import UNSPECIALIZED, clamp, key_range, query_range
+from infinishim.kernels.attention.common import UNSPECIALIZED, clamp
 from infinishim.kernels.attention.prefill.schedule import MERGED, RECORD, TAKEN, UNITS, parts_of, read_sequence
-from infinishim.kernels.attention.prefill.tiles import find_tile, piece_keys, tile_keys
+from infinishim.kernels.attention.prefill.tiles import find_tile, piece_keys, pieces_for, ranges_of, sizes_of, tile_keys
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
 LEAST_KEYS = tl.constexpr(256)
@@ -29,51 +29,12 @@ _SIZES = ("workers", "slots", "spare_units", "piece_tokens", "group", "kv_heads"
 
 
 @triton.jit
-def _sizes(
-    count: tl.tensor, first: tl.tensor, end: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
-    group: tl.tensor, rows: tl.tensor,
-) -> tuple:  # fmt: skip
-    """Each sequence's tiles for one KV head, and about how many keys the longest and the shortest of them see."""
-    tiles = (count * group + rows - 1) // rows
-    most = tl.where(count > 0, end - first, 0)
-    fewest = most
-    if window_right is not None:
-        fewest = clamp(most - count + window_right, 0, most) + rows // group
-        if window_left is not None:
-            most = tl.minimum(most, tl.minimum(window_left + window_right, most) + rows // group + 1)
-    elif window_left is not None:
-        most = tl.minimum(most, tl.minimum(window_left, most) + count)
-    return tiles, most.to(tl.float32), tl.minimum(fewest, most).to(tl.float32)
-
-
-@triton.jit
-def _pieces(most: tl.tensor, per_key: tl.tensor) -> tl.tensor:
-    """Pieces for `most` keys under a limit of `1 / per_key`, rounded alike wherever it is computed."""
-    return (most * per_key).to(tl.int32) + 1
-
-
-@triton.jit
 def _chosen_pieces(count: tl.tensor, most: tl.tensor, per_key: tl.tensor, INVARIANT: tl.constexpr) -> tl.tensor:
     if INVARIANT:
-        pieces = tl.where(count == 1, tl.minimum(_pieces(most, 0.9999 / INVARIANT_KEYS), INVARIANT_PIECES), 1)
+        pieces = tl.where(count == 1, tl.minimum(pieces_for(most, 0.9999 / INVARIANT_KEYS), INVARIANT_PIECES), 1)
     else:
-        pieces = _pieces(most, per_key)
+        pieces = pieces_for(most, per_key)
     return pieces
-
-
-@triton.jit
-def _ranges(
-    seqs: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor,
-    kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor, leftpad_step: tl.tensor,
-    kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor, PACKED: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """`query_range` and `key_range`, with no queries for those of `seqs` that are past the batch."""
-    seq = tl.minimum(seqs, batch - 1)
-    start, count = query_range(seq, cu_q, cu_q_step, q_len)
-    origin, first, end = key_range(
-        seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
-    )
-    return start, tl.where(seqs < batch, count, 0), origin, first, end
 
 
 @triton.jit
@@ -113,15 +74,15 @@ def _plan(
             sane = cu_q is None or tl.sum(queries) <= q_len  # offsets that fall give sequences the same queries
         done = batch * 0
         while done < batch:
-            start, count, origin, first, end = _ranges(
+            start, count, origin, first, end = ranges_of(
                 done + lanes, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad,
                 leftpad_step, kv_len, appended, capacity, PACKED,
             )  # fmt: skip
-            tiles, most, fewest = _sizes(count, first, end, window_left, window_right, group, rows)
+            tiles, most, fewest = sizes_of(count, first, end, window_left, window_right, group, rows)
             if PASS == 0:
                 work, longest, queries = work + tiles * (most + fewest) / 2, tl.maximum(longest, most), queries + count
             if PASS == 1 and not INVARIANT:
-                parts = _pieces(most[:, None], per_key[None, :]).to(tl.float32)
+                parts = pieces_for(most[:, None], per_key[None, :]).to(tl.float32)
                 each, units = 1 / parts, parts * (tiles * kv_heads)[:, None]
                 fill = count * (group * _PIECE_COST / rows) / tl.maximum(tiles, 1)
                 high, spread = most[:, None] * each, (most - fewest)[:, None] * each
@@ -139,11 +100,11 @@ def _plan(
                 pieces = tl.where(sane, _chosen_pieces(count, most, chosen, INVARIANT), 1)
                 weight = tl.minimum(most / pieces, 2.0**22).to(tl.int32) * WIDTH + (WIDTH - 1 - lanes)
                 seq, listed = done + WIDTH - 1 - tl.sort(weight, descending=True) % WIDTH, done + lanes < batch
-                start, count, origin, first, end = _ranges(
+                start, count, origin, first, end = ranges_of(
                     seq, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step,
                     kv_len, appended, capacity, PACKED,
                 )  # fmt: skip
-                tiles, most, fewest = _sizes(count, first, end, window_left, window_right, group, rows)
+                tiles, most, fewest = sizes_of(count, first, end, window_left, window_right, group, rows)
                 pieces = tl.where(sane, _chosen_pieces(count, most, chosen, INVARIANT), 1)
                 own_units, own_merged, place = tiles * kv_heads * pieces, tl.where(pieces > 1, count, 0), done + lanes
                 tl.store(first_units + place, units_before + tl.cumsum(own_units, 0) - own_units, listed)

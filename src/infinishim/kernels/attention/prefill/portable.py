@@ -25,8 +25,9 @@ from infinishim.kernels.attention.common import (
 from infinishim.kernels.attention.pieces import row_at
 from infinishim.kernels.attention.prefill.division import Shape
 from infinishim.kernels.attention.prefill.launches import build_helpers, planned
-from infinishim.kernels.attention.prefill.schedule import parts_of, pieces_in, read_unit
-from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, even_unit
+from infinishim.kernels.attention.prefill.schedule import PLANNED, WHOLE, parts_of, pieces_in, read_unit
+from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH, UNSPECIALIZED, whole_unit
+from infinishim.kernels.attention.prefill.wave import wave_unit
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.coding import decoded
 from infinishim.kernels.early_launch import await_earlier_kernels, early_launch_options, release_later_kernels
@@ -166,7 +167,7 @@ def _prefill(
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, softcap: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor,
     alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, most_units: tl.tensor,
-    even_pieces: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
+    way: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
     k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     K_SLOT: tl.constexpr, V_SLOT: tl.constexpr, PLAIN: tl.constexpr, EARLY: tl.constexpr,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
@@ -178,16 +179,24 @@ def _prefill(
     await_earlier_kernels(EARLY)
     release_later_kernels(EARLY)
     header, _first_units, _first_tokens, _sequences, units = parts_of(scratch, batch)
-    if even_pieces == 0:
+    if way == PLANNED:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
             read_unit(header, units, tl.program_id(0))
         )
+    elif way == WHOLE:
+        busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
+            whole_unit(
+                most_units - 1 - tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
+                kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
+                window_right, GROUP, KV_HEADS, PACKED, BLOCK_M,
+            )
+        )  # fmt: skip
     else:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
-            even_unit(
-                most_units - 1 - tl.program_id(0), even_pieces, tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch,
-                q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity,
-                window_left, window_right, GROUP, KV_HEADS, PACKED, BLOCK_M, BLOCK_N,
+            wave_unit(
+                units, tl.program_id(0), most_units, tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
+                kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
+                window_right, GROUP, KV_HEADS, PACKED, BLOCK_M, BLOCK_N,
             )
         )  # fmt: skip
     if not busy:

@@ -2,7 +2,7 @@
 
 A unit of work is one tile of one KV head, over one piece of its keys. The schedule is int32: a header; for each
 sequence, in the order of running, its first unit, its first token among those to merge, and a record; and a record
-for each unit. The pieces' rows follow it: by sequence, piece, token and head or, in an even split, by piece first.
+for each unit. The pieces' rows follow it: by sequence, piece, token and head. A wave keeps notes in the units' records.
 """
 
 import triton
@@ -11,6 +11,8 @@ import triton.language as tl
 from infinishim.kernels.attention.prefill.tiles import SEARCH_WIDTH
 from infinishim.kernels.early_launch import await_earlier_kernels, release_later_kernels
 
+PLANNED, WHOLE, WAVE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+"""The ways for a worker to find its unit: in the schedule, with `whole_unit` or with `wave_unit`."""
 TAKEN, UNITS, MERGED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 """The header: a counter for workers to draw units from, the number of units, and that of tokens to merge."""
 RECORD = tl.constexpr(8)

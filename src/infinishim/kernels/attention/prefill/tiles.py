@@ -3,8 +3,7 @@
 The rows of a sequence, for one KV head, are its (token, head of the group) pairs, token first. A tile is
 `BLOCK_M` such rows, so the heads of a group share each key that is loaded, and a one-token sequence is a
 single tile. The host does not know the lengths. It counts slots, at least one per tile, from the shapes
-alone. A kernel reads each unit of work from the planner's schedule or, without one, works out which tile,
-if any, a slot holds.
+alone. A kernel reads each unit of work from the planner's schedule or, without one, works it out from the lengths.
 """
 
 import triton
@@ -12,23 +11,50 @@ import triton.language as tl
 
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.common import clamp, key_range, query_range, read_index
-from infinishim.kernels.attention.problem import AttentionProblem
-from infinishim.kernels.launch import TRITON_VERSION, padded
 
-UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "even_pieces")
+UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "way")
 
 SEARCH_WIDTH = tl.constexpr(32)
 """Entries probed at once in a search."""
 
 
-def width_of(op: AttentionProblem) -> int:
-    """The columns that Hopper's kernel gives a head."""
-    return padded(max(op.head_dim, op.value_dim), 64)
+@triton.jit
+def ranges_of(
+    seqs: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor,
+    kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor, leftpad_step: tl.tensor,
+    kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor, PACKED: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """`query_range` and `key_range`, with no queries for those of `seqs` that are past the batch."""
+    seq = tl.minimum(seqs, batch - 1)
+    start, count = query_range(seq, cu_q, cu_q_step, q_len)
+    origin, first, end = key_range(
+        seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
+    )
+    return start, tl.where(seqs < batch, count, 0), origin, first, end
 
 
-def is_cramped(op: AttentionProblem) -> bool:
-    """Whether Hopper's kernel needs smaller tiles: Triton 3.9's assembler spills its registers for heads of 128."""
-    return TRITON_VERSION >= (3, 9) and width_of(op) == 128
+@triton.jit
+def sizes_of(
+    count: tl.tensor, first: tl.tensor, end: tl.tensor, window_left: tl.tensor, window_right: tl.tensor,
+    group: tl.tensor, rows: tl.tensor,
+) -> tuple:  # fmt: skip
+    """Each sequence's tiles for one KV head, and about how many keys the longest and the shortest of them see."""
+    tiles = (count * group + rows - 1) // rows
+    most = tl.where(count > 0, end - first, 0)
+    fewest = most
+    if window_right is not None:
+        fewest = clamp(most - count + window_right, 0, most) + rows // group
+        if window_left is not None:
+            most = tl.minimum(most, tl.minimum(window_left + window_right, most) + rows // group + 1)
+    elif window_left is not None:
+        most = tl.minimum(most, tl.minimum(window_left, most) + count)
+    return tiles, most.to(tl.float32), tl.minimum(fewest, most).to(tl.float32)
+
+
+@triton.jit
+def pieces_for(most: tl.tensor, per_key: tl.tensor) -> tl.tensor:
+    """Pieces for `most` keys under a limit of `1 / per_key`, rounded alike wherever it is computed."""
+    return (most * per_key).to(tl.int32) + 1
 
 
 @triton.jit
@@ -125,27 +151,21 @@ def piece_keys(
 
 
 @triton.jit
-def even_unit(
-    unit: tl.tensor, pieces: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
+def whole_unit(
+    unit: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
     q_len: tl.tensor, kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor,
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     window_left: tl.tensor, window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
-    PACKED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PACKED: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """What `read_unit` gives, for a call whose tiles all have so many `pieces`. Later tiles have higher units."""
-    piece, stored = unit * 0, unit * 0 - 1
-    if pieces > 1:
-        unit, piece = unit // pieces, unit % pieces
+    """What `read_unit` gives, for a call that is not split. Later tiles have higher units."""
     seq, start, count, rank = _find_sequence(unit, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
     origin, first, end = key_range(
         seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
     )
     row = rank // KV_HEADS * BLOCK_M
     some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
-    if pieces > 1:
-        some_from, some_to, all_from, all_to = piece_keys(some_from, some_to, all_from, all_to, piece, pieces, BLOCK_N)
-        stored = (piece * batch + seq) * q_len if cu_q is None else piece * q_len + start
     return (
         (rank >= 0) & (row < count * GROUP), some_from, some_to, all_from, all_to, end - count, seq, start, count,
-        rank % KV_HEADS, row, piece, stored, origin,
+        rank % KV_HEADS, row, unit * 0, unit * 0 - 1, origin,
     )  # fmt: skip

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from infinishim.kernels.attention.prefill.hopper.shared import Shared, advance, copy_layout, meet, read_plan
+from infinishim.kernels.attention.hopper.layouts import copy_layout
+from infinishim.kernels.attention.hopper.shared import Shared, advance, meet, read_plan
 from infinishim.kernels.coding import widened
 
 

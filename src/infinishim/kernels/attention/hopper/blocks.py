@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from infinishim.kernels.attention.prefill.hopper.shared import THREADS, Plan, Ring, advance, copy_layout
+from infinishim.kernels.attention.hopper.layouts import THREADS, copy_layout
+from infinishim.kernels.attention.hopper.shared import Plan, Ring, advance
 
 # Triton 3.9 renames both.
 _start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -23,19 +24,42 @@ def unit_of(dtype: gl.dtype) -> int:
 
 @gluon.constexpr_function
 def run_of(keys: int, width: int, dtype: gl.dtype) -> int:
-    """Consecutive keys that a thread copies. They must lie in one page."""
+    """Consecutive keys for which a thread reads one page. They must lie in one page."""
     return min(8, keys * width // unit_of(dtype) // THREADS.value)
 
 
 @gluon.constexpr_function
-def run_layout(keys: int, width: int, dtype: gl.dtype) -> gl.SliceLayout:
+def _row_steps(keys: int, width: int, dtype: gl.dtype, near: int) -> tuple[list[int], list[int], list[int]]:
+    """How far a row of a block moves with each bit of a thread's registers, its lane and its warp.
+
+    The lowest bits of a lane move along the row instead.
+    """
+    run, powers = run_of(keys, width, dtype), [2**bit for bit in range(8)]
+    spread = [0 for step in powers if step < width // unit_of(dtype)]
+    spread += [step for step in powers if step < near or run <= step < keys]
+    return [step for step in powers if near <= step < run] + spread[7:], spread[:5], spread[5:7]
+
+
+@gluon.constexpr_function
+def run_layout(keys: int, width: int, dtype: gl.dtype, near: int) -> gl.SliceLayout:
     """One element for each run of a block, held by the threads that copy that run."""
-    run, steps = run_of(keys, width, dtype), [1, 2, 4, 8, 16, 32]
-    shape = [keys // run, run]
-    same_run = [[0, 0] for step in steps if step < width // unit_of(dtype)]
-    spread = same_run + [[step, 0] for step in steps if step < shape[0]]
-    next_key = [[0, step] for step in steps if step < shape[1]]
-    return gl.SliceLayout(1, gl.DistributedLinearLayout(next_key + spread[7:], spread[:5], spread[5:7], [], shape))
+    run = run_of(keys, width, dtype)
+    bases = [[list(divmod(step, run)) for step in steps] for steps in _row_steps(keys, width, dtype, near)]
+    return gl.SliceLayout(1, gl.DistributedLinearLayout(*bases, [], [keys // run, run]))
+
+
+@gluon.constexpr_function
+def _rows_layout(keys: int, width: int, dtype: gl.dtype, near: int) -> gl.SliceLayout:
+    """One element for each row of a block, held by the threads that copy it, 16 bytes each."""
+    unit = unit_of(dtype)
+    if near == 1:
+        return gl.SliceLayout(1, copy_layout(run_of(keys, width, dtype), width, unit))
+    registers, lanes, warps = _row_steps(keys, width, dtype, near)
+    return gl.SliceLayout(1, gl.DistributedLinearLayout(
+        [[0, 2**bit] for bit in range(unit.bit_length() - 1)] + [[step, 0] for step in registers],
+        [[step, 0 if step else unit << bit] for bit, step in enumerate(lanes)], [[step, 0] for step in warps], [],
+        [keys, width],
+    ))  # fmt: skip
 
 
 @gluon.jit
@@ -62,7 +86,7 @@ def describe(ring: Ring, source: gl.tuple) -> gl.tensor:
 @gluon.jit
 def load_block(
     ring: Ring, stage: gl.tensor, phase: gl.tensor, plan: Plan, key: gl.tensor, page: gl.tensor, slot: gl.tensor,
-    source: gl.tuple, matrix: gl.tensor, SIZE: gl.constexpr,
+    source: gl.tuple, matrix: gl.tensor, SIZE: gl.constexpr, NEAR: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Fill `stage` with the block from `key` on, and return the next stage and phase.
 
@@ -72,7 +96,7 @@ def load_block(
     WIDTH: gl.constexpr = ring.blocks.shape[2]
     UNIT: gl.constexpr = unit_of(ring.blocks.dtype)
     RUN: gl.constexpr = run_of(KEYS, WIDTH, ring.blocks.dtype)
-    layout: gl.constexpr = gl.SliceLayout(1, copy_layout(RUN, WIDTH, UNIT))
+    layout: gl.constexpr = _rows_layout(KEYS, WIDTH, ring.blocks.dtype, NEAR)
     base, page_stride, slot_stride, head_stride = source
     buffer, full = ring.blocks.index(stage), ring.full.index(stage)
     begin = page.to(gl.int64) * page_stride + slot.to(gl.int64) * slot_stride + plan.kv_head.to(gl.int64) * head_stride

@@ -4,17 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infinishim.kernels.attention.common import sinks_of, softmax_end
+from infinishim.kernels.attention.hopper.layouts import ROWS, UNIT, copy_layout, sector_layout
+from infinishim.kernels.attention.hopper.shared import Plan, places, team_rows
+from infinishim.kernels.attention.hopper.softmax import per_row
 from infinishim.kernels.attention.pieces import row_at
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, UNIT, Plan, copy_layout, places, team_rows
-from infinishim.kernels.attention.prefill.hopper.softmax import per_row
-
-
-@gluon.constexpr_function
-def _sector_layout(width: int) -> gl.DistributedLinearLayout:
-    """A product's layout after one exchange between threads: the four of a row then hold 32 consecutive bytes."""
-    registers = [[0, 1], [0, 2], [8, 0]] + [[0, step] for step in (16, 32, 64, 128) if step < width]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, width])
 
 
 @gluon.jit
@@ -27,7 +20,7 @@ def store(
 
     Passing through a `buffer` lets each thread write 16 bytes at a time, but takes more registers.
     """
-    rows = team_rows(plan, TEAM, gl.SliceLayout(1, acc.type.layout))
+    rows = team_rows(plan, TEAM, acc.shape[0], gl.SliceLayout(1, acc.type.layout))
     heads, real = plan.kv_head * GROUP + rows % GROUP, rows < plan.queries * GROUP
     sink = None
     if sinks[0] is not None:
@@ -41,8 +34,9 @@ def store(
         gl.store(gl.multiple_of(starts[:, None] + dims, [16, 16]), acc, mask=real[:, None] & (dims < DV))
         gl.store(starts + DV, log_sum, mask=real)
     else:
-        layout: gl.constexpr = _sector_layout(acc.shape[1]) if buffer is None else copy_layout(1, acc.shape[1])
-        offsets, wanted = places(plan, team_rows(plan, TEAM, gl.SliceLayout(1, layout)), out[1:], GROUP)
+        direct: gl.constexpr = acc.type.layout if acc.shape[0] < ROWS else sector_layout(acc.shape[1])
+        layout: gl.constexpr = direct if buffer is None else copy_layout(1, acc.shape[1])
+        offsets, wanted = places(plan, team_rows(plan, TEAM, acc.shape[0], gl.SliceLayout(1, layout)), out[1:], GROUP)
         columns = gl.arange(0, acc.shape[1], gl.SliceLayout(0, layout))[None, :]
         pointers = gl.multiple_of(out[0] + offsets.to(gl.int64)[:, None] * UNIT + columns, [16, 16])
         if buffer is None:

@@ -1,9 +1,6 @@
-"""The prefill kernel for Hopper GPUs, in Gluon.
+"""Choose the kernel's tiling and division for a call, and build its launches."""
 
-One program stays on each multiprocessor. One warp group finds its tiles and loads their inputs, while the others
-compute. For a cache of 8 bits, one more turns the keys and values into the queries' type.
-"""
-
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,19 +8,13 @@ from infinishim.core.platform import Platform
 from infinishim.kernels.attention.alternatives import with_alternatives
 from infinishim.kernels.attention.common import key_arguments
 from infinishim.kernels.attention.decode_launches import Line, on_line
-from infinishim.kernels.attention.prefill.division import (
-    Division,
-    Shape,
-    divide,
-    leaves_workers_idle,
-    most_keys,
-    suits_line,
-)
-from infinishim.kernels.attention.prefill.hopper.kernel import LINE, prefill_hopper
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, THREADS
-from infinishim.kernels.attention.prefill.hopper.tilings import Tiling, tilings_of
+from infinishim.kernels.attention.hopper import THIN_ROWS, is_thin
+from infinishim.kernels.attention.hopper.kernel import LINE, attend_hopper
+from infinishim.kernels.attention.hopper.layouts import THREADS
+from infinishim.kernels.attention.hopper.tilings import TEAM_ROWS, Tiling, thin_tiling, tilings_of, width_of
+from infinishim.kernels.attention.prefill.division import Division, Shape, divide, most_keys, suits_line
 from infinishim.kernels.attention.prefill.launches import build_helpers, planned
-from infinishim.kernels.attention.prefill.tiles import width_of
+from infinishim.kernels.attention.prefill.schedule import PLANNED, WAVE, WHOLE
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps
@@ -34,9 +25,11 @@ _REGISTERS = 512
 """For one thread of each warp group together."""
 _WIDENED = 4
 """Blocks in the ring behind an inlet: the keys and values in use, and the next."""
-_BRIEF_KEYS = 1024
+_BRIEF_KEYS = 2000
 """Up to this many keys in a unit of work, its start and end count for more than its steps."""
-_TALL_KEYS = 8192
+_BRIEF_PIECE, _BRIEF_BULK_PIECE = 1100, 2500
+"""The same for the only unit that a worker of a wave has. Bulk copies take longer to set up."""
+_TALL_KEYS = 4600
 """With fewer keys than this for each worker, taller tiles lose more in the last wave than they gain."""
 
 
@@ -54,6 +47,9 @@ def _is_matrix(op: AttentionProblem, keys: int) -> bool:
 
 def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     """The launches for an `op` that suits the kernel."""
+    in_thin = partial(_along_line, op, platform, thin_tiling(op, platform))
+    if op.is_decode and is_thin(op):
+        return with_alternatives(op, in_thin)
     lean, brief, long = tilings_of(op)
     in_lean, in_brief, in_long = (partial(_planned, op, platform, tiling) for tiling in (lean, brief, long))
     shape = _shape(platform, brief)
@@ -61,21 +57,37 @@ def prepare(op: AttentionProblem, platform: Platform) -> Steps:
     if op.batch_invariant:
         return with_alternatives(op, in_long, helpers)
     along_line, division = partial(_along_line, op, platform, brief), divide(op, shape)
-    if (not division.pieces or leaves_workers_idle(op, shape, division)) and suits_line(op, shape):
+    if is_thin(op):
+        chosen = in_thin
+    elif division.way == PLANNED.value and suits_line(op, shape):
         chosen = along_line
     elif _is_long(op, shape, division, long):
         chosen = in_long
-    elif division.piece_tokens or op.query_tokens * op.group <= op.batch * ROWS.value:
+    elif division.piece_tokens or _is_sparse(op):
         chosen = in_brief
     else:
         chosen = in_lean
-    alternatives = in_long, in_lean, along_line if op.group <= shape.rows else in_brief, helpers
+    alternatives: list[Callable[[], object]] = [
+        in_long,
+        in_lean,
+        along_line if op.group <= shape.rows else in_brief,
+        helpers,
+    ]
+    alternatives += [in_thin] if op.group <= THIN_ROWS else []
     return with_alternatives(op, chosen, *alternatives, trait=_is_matrix(op, long.keys))
 
 
+def _is_sparse(op: AttentionProblem) -> bool:
+    """Whether one team is enough for the average sequence."""
+    return op.query_tokens * op.group <= op.batch * TEAM_ROWS
+
+
 def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tiling) -> bool:
-    keys = most_keys(op)
-    if keys <= _BRIEF_KEYS * max(division.pieces, 1) or op.most_queries * op.group <= brief.rows:
+    keys, most = most_keys(op), _BRIEF_KEYS
+    if division.way == WAVE.value:
+        most = (_BRIEF_BULK_PIECE if _is_matrix(op, long.keys) else _BRIEF_PIECE) * (brief.workers // division.slots)
+    is_sparse = division.way == PLANNED.value and _is_sparse(op)
+    if keys <= most or is_sparse or (division.way != WHOLE.value and op.most_queries * op.group <= brief.rows):
         return False
     return long.rows == brief.rows or division.slots * keys >= _TALL_KEYS * brief.workers
 
@@ -93,9 +105,9 @@ def _planned(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
 
 
 def _along_line(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
-    workers = max(1, platform.multiprocessors // op.kv_heads)
-    others = {**key_arguments(op, platform), "most_units": 0, "even_pieces": 0, "workers": workers}
-    line = Line(tiling.rows // op.group, tiling.keys, workers)
+    workers = max(1, platform.multiprocessors * tiling.residents // op.kv_heads)
+    others = {**key_arguments(op, platform), "most_units": 0, "way": 0, "workers": workers}
+    line = Line(tiling.rows // op.group, tiling.keys, workers, 1 if tiling.height < TEAM_ROWS else 2)
     return on_line(
         op, platform, line, lambda given: _attend(op, platform, tiling, workers * op.kv_heads, given | others)
     )
@@ -104,14 +116,24 @@ def _along_line(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Ste
 def _attend(
     op: AttentionProblem, platform: Platform, tiling: Tiling, programs: int, arguments: dict[str, Any]
 ) -> Launch:
-    width, coded = width_of(op), op.k.itemsize == 1
-    stages = (_BUFFER_BYTES // (2 * width) - tiling.rows) // tiling.keys
-    widened = max(_WIDENED, min(stages // 2, 6))
-    options = {"num_warps": THREADS.value // 32, "maxnreg": _REGISTERS // (1 + coded + tiling.teams) // 8 * 8}
+    stages, inlets = _ring_sizes(op, tiling)
+    groups = (1 + (inlets > 0) + tiling.teams) * tiling.residents
+    options = {"num_warps": THREADS.value // 32, "maxnreg": _REGISTERS // max(groups, 3) // 8 * 8}
     return Launch(
-        prefill_hopper, (programs,), op.q.device, options=options | early_launch_options(platform),
-        **{name: value for name, value in arguments.items() if name in prefill_hopper.arg_names},
-        WIDTH=width, KEYS=tiling.keys, STAGES=widened if coded else stages, INLETS=2 * (stages - widened) * coded,
-        TEAMS=tiling.teams, HELD=tiling.held, BULK=tiling.bulk and _is_matrix(op, tiling.keys), STAGED=tiling.staged,
-        REGISTERS=tiling.registers, LEAN=tiling.lean,
+        attend_hopper, (programs,), op.q.device, options=options | early_launch_options(platform),
+        **{name: value for name, value in arguments.items() if name in attend_hopper.arg_names},
+        WIDTH=width_of(op), HEIGHT=tiling.height, KEYS=tiling.keys, STAGES=stages, INLETS=inlets, TEAMS=tiling.teams,
+        HELD=tiling.held, BULK=tiling.bulk and _is_matrix(op, tiling.keys), STAGED=tiling.staged,
+        NEAR=tiling.near, REGISTERS=tiling.registers, LEAN=tiling.lean,
     )  # fmt: skip
+
+
+def _ring_sizes(op: AttentionProblem, tiling: Tiling) -> tuple[int, int]:
+    """Blocks in the ring, and in the inlet ahead of it."""
+    width = width_of(op)
+    if tiling.height < TEAM_ROWS:  # A thin team has buffers for two copies each of its queries and its weights.
+        room = _BUFFER_BYTES // tiling.residents - 4 * tiling.height * (width + tiling.keys)
+        return room // (tiling.keys * width * op.k.itemsize), 0
+    stages = (_BUFFER_BYTES // (2 * width) - tiling.rows) // tiling.keys
+    widened = max(_WIDENED, min(stages // 2, 6)) if op.k.itemsize == 1 else stages
+    return widened, 2 * (stages - widened)

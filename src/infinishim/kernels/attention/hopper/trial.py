@@ -1,4 +1,4 @@
-"""Try the Hopper kernel against the portable one, on a Triton release that it has not been tested with.
+"""Try the Hopper kernel against the portable ones, on a Triton release that it has not been tested with.
 
 Its language, Gluon, changes between releases.
 """
@@ -11,8 +11,10 @@ import triton
 from infinishim.core.platform import Platform
 from infinishim.dispatch.arguments import describe
 from infinishim.dispatch.comparing.verdict import TOLERANCES, relative_error
+from infinishim.kernels.attention import decode
+from infinishim.kernels.attention.hopper import THIN_ROWS, is_thin
+from infinishim.kernels.attention.hopper.tilings import thin_tiling, width_of
 from infinishim.kernels.attention.prefill import portable
-from infinishim.kernels.attention.prefill.tiles import width_of
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.launch import TRITON_VERSION
 
@@ -22,9 +24,12 @@ TESTED = ((3, 6),)
 _BATCHES = (
     ((1100, 1, 37), (1100, 9000, 4001)),
     ((900, 700, 5), (900, 700, 333)),
-    ((3, 1, 20, 2) * 4, (9000, 300, 4001, 77) * 4),
+    ((30, 2), (4001, 300)),
+    ((3, 1, 20, 2) * 10, (9000, 300, 4001, 77) * 10),
+    ((2, 1, 1), (9000, 300, 77)),
 )
-"""Queries and keys: planned and partly split, then brief and whole, then along decode's line."""
+"""Queries and keys: planned and partly split, brief and whole, in one wave, along decode's line, and thin."""
+_DECODES = (((1,) * 4, (9000, 300, 4001, 77)),)
 
 _faults: dict[tuple[object, ...], str] = {}
 
@@ -37,12 +42,13 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
         return f"Triton is {triton.__version__}; the Hopper kernel needs 3.6 or later"
     if not (op.q.device.startswith("cuda") and torch.cuda.is_available()):  # a question about another machine
         return ""
-    kind = (op.q.device, op.q.dtype, op.k.dtype, width_of(op), (op.page_size or 0) % 128 == 0)
+    height = thin_tiling(op, platform).height if op.is_decode and is_thin(op) else 0
+    kind = (op.q.device, op.q.dtype, op.k.dtype, width_of(op), (op.page_size or 0) % 128 == 0, height)
     if kind not in _faults:
         if torch.cuda.is_current_stream_capturing():
             return f"the Hopper kernel must be tried on Triton {triton.__version__} first; warm up before capturing"
         try:
-            error = max(_difference(op, platform, *batch) for batch in _BATCHES)
+            error = max(_difference(op, platform, height, *batch) for batch in (_DECODES if height else _BATCHES))
             problem = "" if error <= TOLERANCES[op.q.dtype] else f"is off by {error:.2g}"
         except Exception as failure:
             problem = f"raises {type(failure).__name__}"
@@ -50,9 +56,13 @@ def fault(op: AttentionProblem, platform: Platform) -> str:
     return _faults[kind]
 
 
-def _difference(like: AttentionProblem, platform: Platform, queries: tuple[int, ...], keys: tuple[int, ...]) -> float:
-    from infinishim.kernels.attention.prefill import hopper
+def _difference(
+    like: AttentionProblem, platform: Platform, height: int, queries: tuple[int, ...], keys: tuple[int, ...]
+) -> float:
+    """With a `height`, the call is a decode whose groups fill thin tiles of that height."""
+    from infinishim.kernels.attention.hopper import launches
 
+    rows = (len(keys), 1, 2 * height) if height else (sum(queries), THIN_ROWS)
     device, dtype, page_size = like.q.device, getattr(torch, like.q.dtype), like.page_size or 256
     generator, width = torch.Generator(device).manual_seed(0), -(-max(keys) // page_size)
 
@@ -63,21 +73,25 @@ def _difference(like: AttentionProblem, platform: Platform, queries: tuple[int, 
         return randn(width, page_size, 2, size).to(getattr(torch, like.k.dtype))
 
     tensors = {
-        "q": randn(sum(queries), 16, like.head_dim),
+        "q": randn(*rows, like.head_dim),
         "k": cache(like.head_dim),
         "v": cache(like.value_dim),
-        "out": randn(sum(queries), 16, like.value_dim),
+        "out": randn(*rows, like.value_dim),
         "table": torch.randint(width, (len(keys), width), generator=generator, device=device),
         "kv_lens": torch.tensor(keys, device=device),
-        "cu_q": torch.tensor([0, *itertools.accumulate(queries)], device=device),
     }
+    if not height:
+        tensors["cu_q"] = torch.tensor([0, *itertools.accumulate(queries)], device=device)
     if like.k_scale:
         tensors |= {name: torch.tensor([0.5, 1.25], device=device) for name in ("k_scale", "v_scale")}
     specs = {name: describe(name, at, tensor) for at, (name, tensor) in enumerate(tensors.items())}
     op = AttentionProblem(**specs, scale=like.head_dim**-0.5, window_right=0)  # type: ignore[arg-type]
     results = []
-    for kernel in (hopper, portable):
-        kernel.prepare(op, platform)(tuple(tensors.values()))
+    for run in (
+        launches.prepare(op, platform),
+        decode.prepare(op, platform, 1) if height else portable.prepare(op, platform),
+    ):
+        run(tuple(tensors.values()))
         results.append(tensors["out"].clone())
         tensors["out"].fill_(torch.nan)
     return relative_error(results[0], results[1])

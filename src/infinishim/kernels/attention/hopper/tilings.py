@@ -2,9 +2,18 @@
 
 from typing import NamedTuple
 
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS
-from infinishim.kernels.attention.prefill.tiles import is_cramped, width_of
+from infinishim.core.platform import Platform
+from infinishim.kernels.attention.hopper import THIN_ROWS
 from infinishim.kernels.attention.problem import AttentionProblem
+from infinishim.kernels.launch import TRITON_VERSION, padded
+
+TEAM_ROWS = 64
+"""Rows of a product on the tensor cores, and of a full tile for each team, or computing warp group."""
+
+_THIN_BLOCK, _THIN_SCORES = 16384, 2048
+"""The most elements in a block of a thin tiling and, in half precision, among its scores."""
+_IDLE = 0.15
+"""The share of multiprocessors that may go without a program, since each KV head has equally many."""
 
 
 class Tiling(NamedTuple):
@@ -24,10 +33,16 @@ class Tiling(NamedTuple):
     """Whether it can also work along decode's line."""
     lean: bool = False
     """Whether it does without splits, which shortens a tile's end. It needs blocks that come by rows."""
+    height: int = TEAM_ROWS
+    """Rows for each team. With fewer, the tiling is thin."""
+    residents: int = 1
+    """Programs per multiprocessor."""
+    near: int = 1
+    """Neighbouring keys that a warp copies at once. Two make up whole lines of the L2 cache where one does not."""
 
     @property
     def rows(self) -> int:
-        return self.teams * ROWS.value
+        return self.teams * self.height
 
 
 _TILINGS = {
@@ -44,6 +59,28 @@ _CODED_TILINGS = {
     256: Tiling(64, True, 256, held=False, teams=1, lined=True),
 }
 """For caches of 8 bits, where one more warp group needs registers."""
+
+
+def width_of(op: AttentionProblem) -> int:
+    """The columns that the kernel gives a head."""
+    return padded(max(op.head_dim, op.value_dim), 64)
+
+
+def is_cramped(op: AttentionProblem) -> bool:
+    """Whether the kernel needs smaller tiles: Triton 3.9's assembler spills its registers for heads of 128."""
+    return TRITON_VERSION >= (3, 9) and width_of(op) == 128
+
+
+def thin_tiling(op: AttentionProblem, platform: Platform) -> Tiling:
+    """Two programs share a multiprocessor if many would be idle otherwise, and for 8 bits, to hide their waits."""
+    height, width = padded(op.group, THIN_ROWS // 2) if op.is_decode else THIN_ROWS, width_of(op)
+    keys, residents = _THIN_BLOCK // width, 2
+    if op.k.itemsize == 2:
+        is_uneven = platform.multiprocessors % op.kv_heads > _IDLE * platform.multiprocessors and width < 256
+        keys, residents = (keys // 2, 2) if is_uneven else (min(keys, _THIN_SCORES // height), 1)
+    near = 2 if width * op.k.itemsize < 512 and (op.head_dim | op.value_dim) * op.k.itemsize % 128 else 1
+    registers = 232 if residents == 1 else 200
+    return Tiling(keys, False, registers, teams=1, lined=True, height=height, residents=residents, near=near)
 
 
 def tilings_of(op: AttentionProblem) -> tuple[Tiling, Tiling, Tiling]:

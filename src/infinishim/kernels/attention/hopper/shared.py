@@ -6,12 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-ROWS = gl.constexpr(64)
-"""Rows of a tile that each team, or computing warp group, owns."""
-THREADS = gl.constexpr(128)
-"""Threads in a warp group."""
-UNIT = gl.constexpr(8)
-"""Queries' elements in 16 bytes: what a thread copies at once, and the unit of every outer stride."""
+from infinishim.kernels.attention.hopper.layouts import ROWS, THREADS, block_layout
 
 meet = getattr(gl, "barrier", None) or gl.thread_barrier
 """Wait for all threads of the warp group. Later releases of Triton rename it."""
@@ -64,7 +59,7 @@ class Shared(NamedTuple):
     tile_full: gl.shared_memory_descriptor
     tile_free: gl.shared_memory_descriptor
     inlet: Ring
-    """What the loader fills. Unless the cache has 8 bits, it is the ring."""
+    """What the loader fills. It is the ring, unless a warp group widens a cache of 8 bits."""
     ring: Ring
     """What the teams read."""
 
@@ -77,35 +72,32 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_d
     return barriers
 
 
-@gluon.constexpr_function
-def _block_layout(dtype: gl.dtype, width: int) -> gl.NVMMASharedLayout:
-    bits = dtype.primitive_bitwidth
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits, rank=2)
-
-
 @gluon.jit
 def _ring(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Ring:  # fmt: skip
-    blocks = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], _block_layout(DTYPE, WIDTH))
+    blocks = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, WIDTH], block_layout(DTYPE, WIDTH))
     return Ring(blocks, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
 
 
 @gluon.jit
 def allocate(
     DTYPE: gl.constexpr, CODE: gl.constexpr, TEAMS: gl.constexpr, STAGES: gl.constexpr, INLETS: gl.constexpr,
-    KEYS: gl.constexpr, WIDTH: gl.constexpr,
+    KEYS: gl.constexpr, WIDTH: gl.constexpr, HEIGHT: gl.constexpr,
 ) -> Shared:  # fmt: skip
     """A buffer is full once each loading thread's copies have landed; a tile also waits for its plan."""
-    if INLETS:
+    if HEIGHT < ROWS and CODE != DTYPE:
+        ring = _ring(gl.uint16, STAGES, KEYS, WIDTH // 2, THREADS, 1)
+        inlet = ring
+    elif INLETS:
         inlet, ring = _ring(CODE, INLETS, KEYS, WIDTH, THREADS, 1), _ring(DTYPE, STAGES, KEYS, WIDTH, 1, TEAMS)
     else:
         ring = _ring(DTYPE, STAGES, KEYS, WIDTH, THREADS, TEAMS)
         inlet = ring
     return Shared(
         gl.allocate_shared_memory(gl.int32, [_PLANS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        gl.allocate_shared_memory(DTYPE, [TEAMS, ROWS, WIDTH], _block_layout(DTYPE, WIDTH)),
+        gl.allocate_shared_memory(DTYPE, [TEAMS, HEIGHT, WIDTH], block_layout(DTYPE, WIDTH)),
         _barriers(1, THREADS + 1).index(0),
         _barriers(1, TEAMS + (INLETS > 0)).index(0),
         inlet,
@@ -141,17 +133,10 @@ def read_plan(shared: Shared, tile: gl.tensor) -> Plan:
     return Plan(*fields)
 
 
-@gluon.constexpr_function
-def copy_layout(run: int, width: int, unit: int = UNIT.value) -> gl.BlockedLayout:
-    """Each thread has `unit` elements in each of `run` consecutive rows."""
-    across = width // unit
-    return gl.BlockedLayout([run, unit], [32 // across, across], [4, 1], [1, 0])
-
-
 @gluon.jit
-def team_rows(plan: Plan, team: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+def team_rows(plan: Plan, team: gl.tensor, HEIGHT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """A team's rows within their sequence. They are unsigned, which makes dividing them cheap."""
-    return (plan.row + team * ROWS + gl.arange(0, ROWS, LAYOUT)).to(gl.uint32)
+    return (plan.row + team * HEIGHT + gl.arange(0, HEIGHT, LAYOUT)).to(gl.uint32)
 
 
 @gluon.jit

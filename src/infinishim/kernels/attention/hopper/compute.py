@@ -9,20 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from infinishim.kernels.attention.common import LOWEST
-from infinishim.kernels.attention.prefill.hopper.shared import ROWS, Shared, advance, meet, read_plan, team_rows
-from infinishim.kernels.attention.prefill.hopper.softmax import SUMS, rescale, sight_of, weigh
-from infinishim.kernels.attention.prefill.hopper.store import store
-
-
-@gluon.constexpr_function
-def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
-
-
-@gluon.constexpr_function
-def _operand_layout(columns: int) -> gl.DotOperandLayout:
-    """That of the left operand, in registers, of a product with so many columns."""
-    return gl.DotOperandLayout(0, _product_layout(columns), k_width=2)
+from infinishim.kernels.attention.hopper.layouts import ROWS, operand_layout, product_layout
+from infinishim.kernels.attention.hopper.shared import Shared, advance, meet, read_plan, team_rows
+from infinishim.kernels.attention.hopper.softmax import SUMS, rescale, sight_of, weigh
+from infinishim.kernels.attention.hopper.store import store
 
 
 @gluon.constexpr_function
@@ -41,13 +31,13 @@ def _turn(TURNS: gl.constexpr, VERB: gl.constexpr, TEAM: gl.constexpr) -> None:
 @gluon.jit
 def _start_scores(shared: Shared, stage: gl.tensor, queries: gl.tensor) -> gl.tensor:
     KEYS: gl.constexpr = shared.ring.blocks.shape[1]
-    unused = gl.zeros([ROWS, KEYS], gl.float32, _product_layout(KEYS))
+    unused = gl.zeros([ROWS, KEYS], gl.float32, product_layout(KEYS))
     return warpgroup_mma(queries, shared.ring.blocks.index(stage).permute([1, 0]), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _as_operand(shared: Shared, weights: gl.tensor) -> gl.tensor:
-    layout: gl.constexpr = _operand_layout(shared.ring.blocks.shape[2])
+    layout: gl.constexpr = operand_layout(shared.ring.blocks.shape[2])
     return gl.convert_layout(weights.to(shared.q.dtype), layout, assert_trivial=True)
 
 
@@ -99,11 +89,11 @@ def compute(
     SLOPED: gl.constexpr = biases[0] is not None
     TURNS: gl.constexpr = 0 if LEAN else shared.q.shape[0]
     buffer = shared.q.index(TEAM)
-    column: gl.constexpr = gl.SliceLayout(1, _product_layout(KEYS))
-    acc = gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH))
-    pending = gl.zeros([ROWS, KEYS], shared.q.dtype, _operand_layout(WIDTH))
+    column: gl.constexpr = gl.SliceLayout(1, product_layout(KEYS))
+    acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
+    pending = gl.zeros([ROWS, KEYS], shared.q.dtype, operand_layout(WIDTH))
     no_top = gl.full([ROWS], LOWEST, gl.float32, column)
-    no_total = gl.zeros([ROWS, SUMS], gl.float32, _product_layout(SUMS))
+    no_total = gl.zeros([ROWS, SUMS], gl.float32, product_layout(SUMS))
     top, total = no_top, no_total
     if TURNS == TEAM + 1:
         _turn(TURNS, "arrive", 0)
@@ -120,7 +110,7 @@ def compute(
         mbarrier.wait(shared.tile_full, tile & 1)
         plan = read_plan(shared, tile)
         blocks, key = plan.blocks, plan.last_block
-        queries = buffer.load(_operand_layout(KEYS)) if HELD else buffer
+        queries = buffer.load(operand_layout(KEYS)) if HELD else buffer
         mbarrier.wait(shared.ring.full.index(keys), phase, pred=blocks > 0)
         scoring = _start_scores(shared, keys, queries)
         _turn(TURNS, "arrive", TEAM + 1)
@@ -131,7 +121,7 @@ def compute(
                 acc, top, total, read_plan(shared, tile - 1), out, lse, sinks, scales[3:], piece_rows,
                 buffer if STAGED else None, TEAM, GROUP, HEADS, DV, LEAN,
             )  # fmt: skip
-        sight = sight_of(plan, team_rows(plan, TEAM, column), windows, biases, GROUP)
+        sight = sight_of(plan, team_rows(plan, TEAM, ROWS, column), windows, biases, GROUP)
         scale = scales[0]
         if scales[1] is not None:
             scale *= gl.load(scales[1] + plan.kv_head * scales[2])

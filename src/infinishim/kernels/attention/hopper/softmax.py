@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from infinishim.kernels.attention.common import LOG2_E, modify
-from infinishim.kernels.attention.prefill.hopper.shared import Plan
+from infinishim.kernels.attention.hopper.shared import Plan
 
 SUMS = gl.constexpr(8)
 """Partial sums of weights that are kept for each row."""
@@ -48,11 +48,11 @@ def sight_of(plan: Plan, rows: gl.tensor, windows: gl.tuple, biases: gl.tuple, G
 
 
 @gluon.jit
-def weigh(
-    scores: gl.tensor, key: gl.tensor, plan: Plan, sight: Sight, top: gl.tensor, total: gl.tensor, scale: gl.tensor,
-    softcap: gl.tensor, SLOPED: gl.constexpr, FLOORED: gl.constexpr,
+def scores_of(
+    scores: gl.tensor, key: gl.tensor, plan: Plan, sight: Sight, scale: gl.tensor, softcap: gl.tensor,
+    SLOPED: gl.constexpr, FLOORED: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The weights of the block from `key` on, each row's new maximum and sum, and the factor for its old sums.
+    """From the products of the block from `key` on: its scores, and the positive factor that they still lack.
 
     `FLOORED` says whether a row may have keys before the first that it sees.
     """
@@ -75,6 +75,16 @@ def weigh(
         if FLOORED:
             seen &= fixed >= sight.lowest[:, None] - shift
         scores = gl.where(seen, scores, -float("inf"))
+    return scores, factor
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor, key: gl.tensor, plan: Plan, sight: Sight, top: gl.tensor, total: gl.tensor, scale: gl.tensor,
+    softcap: gl.tensor, SLOPED: gl.constexpr, FLOORED: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """The weights of the block from `key` on, each row's new maximum and sum, and the factor for its old sums."""
+    scores, factor = scores_of(scores, key, plan, sight, scale, softcap, SLOPED, FLOORED)
     largest = gl.max(scores, 1) * factor
     new_top = gl.where(largest > top + _SLACK, largest, top)
     weights = gl.exp2(gl.fma(scores, factor, -new_top[:, None]))
