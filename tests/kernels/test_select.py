@@ -13,7 +13,7 @@ from infinishim.kernels.attention.paths import slower_paths
 from infinishim.kernels.attention.prefill import portable
 from support import DEVICE
 from support.paged import Batch
-from support.prefill import attention, paged_fields
+from support.prefill import attention, batched_fields, paged_fields
 from support.reference import assert_matches
 
 
@@ -72,6 +72,28 @@ def test_a_call_that_misses_the_hopper_kernel_says_why(monkeypatch, queries, pag
     batch = Batch([queries], [90], head_dim=128, page_size=page_size, dtype=torch.float16, device=DEVICE)
     notes = list(attention(**paged_fields(batch))[0].triton_notes(H100))
     assert len(notes) == len(said) and all(text in note.message for text, note in zip(said, notes, strict=True))
+
+
+def test_no_note_is_given_for_a_call_that_runs_as_fast_as_it_can(monkeypatch):
+    monkeypatch.setattr(hopper, "is_hopper", lambda platform: True)
+    monkeypatch.setattr(trial, "fault", lambda op, platform: "")
+    monkeypatch.setattr(tilings, "TRITON_VERSION", (3, 9))
+    coded = Batch([80], [90], head_dim=128, device=DEVICE)
+    scales = coded.quantise(torch.int8)
+    assert not list(attention(**paged_fields(coded, **scales))[0].triton_notes(H100))
+
+    batch = Batch([1], [90], device=DEVICE)
+    gapped = batched_fields(batch, q=torch.stack([batch.q, batch.q], -1)[:, None, ..., 0])
+    new, angles = batch.keys[0][None, :1], batch.q.new_ones(128, 32)
+    assert list(attention(**gapped)[0].triton_notes(H100))
+    assert not list(attention(**gapped, k_new=new, v_new=new, cos=angles, sin=angles)[0].triton_notes(H100))
+
+
+def test_a_device_lists_a_fault_that_only_decode_has(monkeypatch):
+    monkeypatch.setattr(hopper, "is_hopper", lambda platform: True)
+    monkeypatch.setattr(tilings, "TRITON_VERSION", (3, 6))
+    monkeypatch.setattr(trial, "fault", lambda op, platform: "it is off" * op.is_decode)
+    assert slower_paths(DEVICE, H100) == ["runs the portable decode kernel: it is off"]
 
 
 def test_a_device_lists_the_slower_paths_that_it_takes(monkeypatch):

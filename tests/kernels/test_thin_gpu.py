@@ -41,6 +41,8 @@ MODELS = {
     "group-7-size-64": ({"heads": 14, "kv_heads": 2, "head_dim": 64, "index_dtype": torch.int64}, {"sinks": True}),
     "group-12-size-32": ({"heads": 12, "kv_heads": 1, "head_dim": 32, "dtype": torch.float16}, {"softcap": 2.0}),
     "group-16-size-256": ({"heads": 32, "kv_heads": 2, "head_dim": 256, "page_size": 256, "token_major": True}, {}),
+    "paired": ({"heads": 28, "kv_heads": 28}, {}),
+    "paired-size-40": ({"heads": 56, "kv_heads": 28, "head_dim": 40}, {}),
     "sliding-alibi": ({"alibi": True, "page_size": 8, "strided": True}, {"window_left": 900}),
     "fp8": ({"code": FP8, "page_size": 256}, {}),
     "fp8-size-64-sliding": (

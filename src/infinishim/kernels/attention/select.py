@@ -1,5 +1,6 @@
 """Choose the Triton kernels for an attention call, from its metadata alone."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import triton
@@ -12,6 +13,7 @@ from infinishim.kernels.attention.hopper import tilings, trial
 from infinishim.kernels.attention.prefill import portable
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.launch import needs_tritons_launcher
+from infinishim.kernels.scratch import scratch_spec
 
 _FEW_QUERIES = 4
 """Up to this many queries per sequence, the portable decode kernel beats the prefill one whatever the group."""
@@ -32,6 +34,8 @@ def prepare(op: AttentionProblem, platform: Platform) -> Runner:
 
 def notes(op: AttentionProblem, platform: Platform) -> Iterator[Reason]:
     """Why `op` gets a slower kernel or launch than the platform's best, if it does."""
+    if op.k_new is not None and op.cos is not None:  # The kernel reads a turned copy of the queries.
+        op = dataclasses.replace(op, q=scratch_spec(op.q.shape, op.q.dtype, op.q.device, op.tensors))
     if _is_for_hopper(op, platform):
         kernel = "decode" if _has_few_queries(op) else "prefill"
         obstacles = _obstacles(op, platform)

@@ -68,7 +68,7 @@ def width_of(op: AttentionProblem) -> int:
 
 def is_cramped(op: AttentionProblem) -> bool:
     """Whether the kernel needs smaller tiles: Triton 3.9's assembler spills its registers for heads of 128."""
-    return TRITON_VERSION >= (3, 9) and width_of(op) == 128
+    return TRITON_VERSION >= (3, 9) and width_of(op) == 128 and op.k.itemsize == 2
 
 
 def thin_tiling(op: AttentionProblem, platform: Platform) -> Tiling:

@@ -16,7 +16,7 @@ PLANNED, WHOLE, WAVE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 TAKEN, UNITS, MERGED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 """The header: a counter for workers to draw units from, the number of units, and that of tokens to merge."""
 RECORD = tl.constexpr(8)
-"""Words in a sequence's record, and in the header. A unit's has twice as many."""
+"""Words in a sequence's record, and in the header. A unit's has twice as many, as a note does."""
 
 
 def schedule_words(batch: int, units: int) -> int:
