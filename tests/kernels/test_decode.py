@@ -74,6 +74,15 @@ def test_equal_sequences_get_equally_many_whole_workers(blocks, pieces):
     assert pieces_of(batch_of([1, 1], [256 * blocks] * 2), len(pieces)) == pieces
 
 
+def test_workers_that_get_only_the_steps_behind_a_tiles_keys_add_nothing(run):
+    batch = batch_of([30, 1], [260, 300])
+    lse = torch.full((2, 31), torch.nan, device=DEVICE)
+    run(paged_fields(batch, lse=lse, max_q=2), 2, multiprocessors=20)
+    expected, expected_lse = batch.expected_with_lse()
+    assert_matches(batch.out, expected)
+    assert_lse(lse, expected_lse)
+
+
 def test_no_worker_starts_on_a_second_sequence_for_a_small_gain():
     assert pieces_of(batch_of([1, 1], [256 * 3, 256 * 5]), 2) == [0, 0]
 

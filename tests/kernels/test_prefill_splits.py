@@ -147,6 +147,13 @@ def test_only_batches_of_few_queries_each_go_along_decodes_line(sequences, token
     assert suits_line(op, Shape(rows=128, keys=64, workers=132)) == suits
 
 
+def test_whole_tiles_that_all_run_at_once_need_no_scratch():
+    batch = batch_of([20, 9], [20, 90])
+    names, words = run(paged_fields(batch))
+    assert len(names) == 1 and len(words) == 4096
+    assert_matches(batch.out, batch.expected())
+
+
 @pytest.mark.parametrize("tokens", [1, 100, 8192, 2**20])
 def test_scratch_stays_under_64_mib_whatever_the_lengths(monkeypatch, tokens):
     for module in (launches, merge, portable):

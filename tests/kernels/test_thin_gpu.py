@@ -99,6 +99,15 @@ def test_queries_beyond_the_range_of_float16_meet_a_cache_of_8_bits_each_at_its_
     assert_matches(batch.out, batch.expected())
 
 
+def test_keys_with_a_scale_of_zero_all_weigh_the_same():
+    batch = llama_batch([1, 1], [700, 90], page_size=256)
+    scales = batch.quantise(FP8)
+    for tensor in (scales["k_scale"], *batch.keys):
+        tensor.zero_()
+    prepared(batched_fields(batch, **scales))()
+    assert_matches(batch.out, batch.expected())
+
+
 @pytest.mark.parametrize("rising", [True, False])
 def test_scores_that_grow_along_the_keys_stay_accurate(rising):
     batch = llama_batch([1], [3000])

@@ -28,11 +28,15 @@ def suits_hopper(op, platform):
 
 
 def prepare_prefill(op, platform):
-    """The launches that the device would get, but never the portable decode kernel."""
-    from infinishim.kernels.attention import prefill, select
+    """Those of Hopper's kernel, or else of the portable prefill kernel. Nothing is appended."""
+    from infinishim.kernels.attention.hopper import trial
+    from infinishim.kernels.attention.prefill import portable
 
-    steps = select.prepare(op, platform) if suits_hopper(op, platform) else None
-    return steps if steps and "attend_hopper" in kernel_names(steps) else prefill.portable.prepare(op, platform)
+    if not suits_hopper(op, platform) or trial.fault(op, platform):
+        return portable.prepare(op, platform)
+    from infinishim.kernels.attention.hopper import launches
+
+    return launches.prepare(op, platform)
 
 
 def kernel_names(steps):

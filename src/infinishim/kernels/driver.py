@@ -139,7 +139,7 @@ def direct_runner(launches: Sequence[Enqueued], scratch: Sequence[TensorSpec], i
     offsets, total = [], 0
     for size in sizes.values():
         offsets.append(total)
-        total += (size // _BOUNDARY + 1) * _BOUNDARY
+        total += -(-size // _BOUNDARY) * _BOUNDARY
     # `itemgetter` gives a tuple only for two items or more, so the first tensor is read twice.
     positions = (next(iter(tensors)), *tensors)
     slots: dict[object, int] = {key: at for at, key in enumerate((None, *tensors, *sizes, *live))}

@@ -90,7 +90,7 @@ def attend_stretch(
     while at < stop:
         q_start, q_count, origin, first, end, steps, seq_steps = measure(
             seq, cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad,
-            leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
+            leftpad_step, kv_len, appended, capacity, window_left, grain, gap, SPAN, PACKED,
         )  # fmt: skip
         item, item_at, until = find_item(at, stop, seq, seq_at, steps, seq_steps)
         low = tl.maximum(key_at(first, at - item_at, grain), first)

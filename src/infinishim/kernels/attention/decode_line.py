@@ -2,7 +2,8 @@
 
 An item is up to `SPAN` queries of one sequence. The keys of all items are laid end to end on a line that
 counts in steps of `2 ** grain` keys, and each worker takes an equal stretch. A gap between sequences
-stands for the time it takes to start on one. An empty sequence takes one step, so that it is visited.
+stands for the time it takes to start on one, and so do as many steps without keys behind each of several items.
+An empty sequence takes one step, so that it is visited.
 If sequences are equally long, each gets as many whole workers instead, unless that makes a stretch longer.
 
 A worker has room for two pieces: one that continues an earlier worker's item, then one that opens an item. The
@@ -25,7 +26,7 @@ def measure(
     seq: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, q_len: tl.tensor,
     kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor, leftpad: tl.tensor,
     leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
-    window_left: tl.tensor, grain: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
+    window_left: tl.tensor, grain: tl.tensor, gap: tl.tensor, SPAN: tl.constexpr, PACKED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """A sequence's queries, the keys that any of them sees, and the steps of one item and of all."""
     q_start, q_count = query_range(seq, cu_q, cu_q_step, q_len)
@@ -40,7 +41,7 @@ def measure(
     if cu_q is not None:
         # The host cannot bound this line, since offsets that fall give several sequences the same queries.
         items = items.to(tl.int64)
-    steps = tl.where(first < end, ((end - 1) >> grain) - (first >> grain) + 1, 1)
+    steps = tl.where(first < end, ((end - 1) >> grain) - (first >> grain) + 1, 1) + tl.where(items > 1, gap, 0)
     return q_start, q_count, origin, first, end, steps, steps * items
 
 
@@ -61,7 +62,7 @@ def find_stretch(
         seqs = scanned + scan
         _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
             tl.minimum(seqs, batch - 1), cu_q, cu_q_step, q_len, kv_lens, kv_lens_step, cu_k,
-            cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, SPAN, PACKED,
+            cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left, grain, gap, SPAN, PACKED,
         )  # fmt: skip
         lengths += tl.where(seqs < batch, seq_steps + gap, 0)
         scanned += SCAN
@@ -83,7 +84,7 @@ def find_stretch(
             _q_start, _q_count, _origin, _first, _end, _steps, seq_steps = measure(
                 tl.minimum(seq + scan, batch - 1), cu_q, cu_q_step, q_len, kv_lens,
                 kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
-                grain, SPAN, PACKED,
+                grain, gap, SPAN, PACKED,
             )  # fmt: skip
             lengths = seq_steps + gap
         passed = seq_at + tl.cumsum(lengths, 0) - gap <= at

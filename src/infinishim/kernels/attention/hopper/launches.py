@@ -89,7 +89,8 @@ def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tilin
     is_sparse = division.way == PLANNED.value and _is_sparse(op)
     if keys <= most or is_sparse or (division.way != WHOLE.value and op.most_queries * op.group <= brief.rows):
         return False
-    return long.rows == brief.rows or division.slots * keys >= _TALL_KEYS * brief.workers
+    is_tall = op.query_tokens * op.group >= op.batch * 2 * brief.rows
+    return long.rows == brief.rows or (is_tall and division.slots * keys >= _TALL_KEYS * brief.workers)
 
 
 def _shape(platform: Platform, tiling: Tiling) -> Shape:

@@ -31,7 +31,7 @@ def load_stretch(
     stage, phase, tile = 0, 0, 0
     while at < stop:
         q_start, q_count, origin, first, end, steps, seq_steps = measure(
-            seq, cu_q, cu_q_step, q_len, *lengths, window_left, grain, SPAN, PACKED
+            seq, cu_q, cu_q_step, q_len, *lengths, window_left, grain, gap, SPAN, PACKED
         )
         item, item_at, until = find_item(at, stop, seq, seq_at, steps, seq_steps)
         low = gl.maximum(key_at(first, at - item_at, grain), first)

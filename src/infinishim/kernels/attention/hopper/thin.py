@@ -117,12 +117,12 @@ def compute_thin(
     mbarrier.wait(shared.tile_full, 0)
     while read_plan(shared, tile).blocks > 0:
         plan = read_plan(shared, tile)
-        scale = scales[0]
+        scale, k_scale = scales[0], 1.0
         if PARTS > 1:
-            scale *= gl.load(scales[1] + plan.kv_head * scales[2])
+            k_scale = gl.load(scales[1] + plan.kv_head * scales[2])
             v_scale = gl.load(scales[3] + plan.kv_head * scales[4])
         sight = sight_of(plan, team_rows(plan, 0, HEIGHT, column), windows, biases, GROUP)
-        unit = _take_queries(shared, queries, column)
+        unit = _take_queries(shared, queries, column) * k_scale
 
         keys, stage, phase = _take_block(ring, stage, phase, HEIGHT, False)
         products = warpgroup_mma_wait(0, [_start_scores(keys, queries, CODE)]).permute([1, 0]) * unit

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
     residents: int = 1
     """Programs per multiprocessor."""
     near: int = 1
-    """Neighbouring keys that a warp copies at once. Two make up whole lines of the L2 cache where one does not."""
+    """Neighbouring keys that a warp copies at once. With two, it reads fewer lines of the L2 cache in part."""
 
     @property
     def rows(self) -> int:
@@ -78,7 +78,7 @@ def thin_tiling(op: AttentionProblem, platform: Platform) -> Tiling:
     if op.k.itemsize == 2:
         is_uneven = platform.multiprocessors % op.kv_heads > _IDLE * platform.multiprocessors and width < 256
         keys, residents = (keys // 2, 2) if is_uneven else (min(keys, _THIN_SCORES // height), 1)
-    near = 2 if width * op.k.itemsize < 512 and (op.head_dim | op.value_dim) * op.k.itemsize % 128 else 1
+    near = 2 if (op.head_dim % 64 and width < 256 if op.k.itemsize == 2 else op.head_dim == width == 64) else 1
     registers = 232 if residents == 1 else 200
     return Tiling(keys, False, registers, teams=1, lined=True, height=height, residents=residents, near=near)
 

@@ -32,7 +32,7 @@ _ROUNDING = 0.75
 """The workers that each tile of a ragged batch is taken to waste in a wave, since its pieces are rounded up."""
 _BUSY_WAVES = 0.6
 """With more tiles than this for each worker, few would be idle without a split."""
-_TAIL_TIME, _TAIL_SHARE, _LONGEST_TAIL = 1500, 0.7, 7000
+_TAIL_TIME, _TAIL_SHARE, _LONGEST_TAIL = 1500, 0.7, 4200
 """How long a tile may then be and still need no plan: a time, a share of a worker's prompts more, and the most."""
 _LINE_FILL = 0.6
 """How much of one tile the average sequence may fill, along the line."""
@@ -133,8 +133,14 @@ def _needs_no_split(op: AttentionProblem, shape: Shape, slots: int) -> bool:
     """Whether whole tiles, in any order, are likely to finish first."""
     waves, longest, keys = slots / shape.workers, _longest(op), most_keys(op)
     prompts = waves * longest * min(op.most_queries / max(keys, 1), 1)
-    if waves > _BUSY_WAVES and longest <= min(_TAIL_TIME + _TAIL_SHARE * prompts, _LONGEST_TAIL):
+    is_cached = keys * op.kv_heads <= cached_keys(op)
+    if is_cached and waves > _BUSY_WAVES and longest <= min(_TAIL_TIME + _TAIL_SHARE * prompts, _LONGEST_TAIL):
         return True
+    if is_cached and op.batch == 1 and 1 < waves <= 2:
+        # A lone sequence's tiles run from the longest down, so those of the second wave follow the shortest.
+        paired, share = 2 * (longest - prompts / waves**2), longest * waves - prompts / 2
+        if max(paired, longest) <= share + 2 * (_PLAN_TIME + _MERGE_TIME):
+            return True
     return longest <= _wave_time(op, shape, slots) if _suits_wave(op, shape, slots) else keys <= _SHORT_KEYS
 
 

@@ -10,7 +10,7 @@ from infinishim.kernels.attention.pieces import row_words
 from infinishim.kernels.attention.prefill.division import Division, Shape, cached_keys, divide
 from infinishim.kernels.attention.prefill.merge import merge_split_rows
 from infinishim.kernels.attention.prefill.planner import plan_units
-from infinishim.kernels.attention.prefill.schedule import PLANNED, WAVE, reset_counter, schedule_words
+from infinishim.kernels.attention.prefill.schedule import PLANNED, WAVE, WHOLE, reset_counter, schedule_words
 from infinishim.kernels.attention.problem import AttentionProblem
 from infinishim.kernels.early_launch import early_launch_options
 from infinishim.kernels.launch import Launch, Steps, padded
@@ -28,7 +28,7 @@ def planned(
 ) -> Steps:
     """The launches of a prefill. `attend` builds the main one, from the arguments that the kernels share."""
     division = divide(op, shape)
-    arguments = _arguments(op, platform, division)
+    arguments = _arguments(op, platform, shape, division)
     launches = [attend(arguments)]
     if division.way == WAVE.value:
         launches.append(_wave_merge(op, platform, shape, arguments))
@@ -37,7 +37,7 @@ def planned(
     if division.way == PLANNED.value:
         planner = next((each for each in _PLANNERS if op.batch <= each[0]), _PLANNERS[-1])
         launches.insert(0, _plan(op, platform, shape, division, arguments, *planner))
-    elif shape.draws and arguments["most_units"] > shape.workers:
+    elif arguments["scratch"].numel and division.way == WHOLE.value:
         launches.insert(0, _reset(op, platform, arguments))
     return with_scratch(arguments["scratch"], *launches)
 
@@ -45,7 +45,7 @@ def planned(
 def build_helpers(op: AttentionProblem, platform: Platform, shape: Shape) -> None:
     """Build every launch that `planned` may put around the main one."""
     division = divide(op, shape)
-    arguments = _arguments(op, platform, division)
+    arguments = _arguments(op, platform, shape, division)
     for planner in _PLANNERS:
         _plan(op, platform, shape, division, arguments, *planner)
     _merge(op, platform, division, arguments)
@@ -53,9 +53,11 @@ def build_helpers(op: AttentionProblem, platform: Platform, shape: Shape) -> Non
     _reset(op, platform, arguments)
 
 
-def _arguments(op: AttentionProblem, platform: Platform, division: Division) -> dict[str, Any]:
+def _arguments(op: AttentionProblem, platform: Platform, shape: Shape, division: Division) -> dict[str, Any]:
     units = division.slots + division.spare_units
     size = schedule_words(op.batch, units) + division.piece_tokens * op.heads * row_words(op.value_dim)
+    if division.way == WHOLE.value and not (shape.draws and units > shape.workers):
+        size = 0
     return {
         **common.query_arguments(op), **common.key_arguments(op, platform), **common.score_arguments(op),
         "scratch": scratch_spec((size,), "float32", op.q.device, op.tensors), "most_units": units,
