@@ -81,8 +81,6 @@ def _build(op: AttentionProblem, platform: Platform, queries: int, tiling: _Tili
     reserve = 0 if tiling.residents == 1 else platform.shared_memory // 3 + 1024
 
     def attend(arguments: dict[str, Any]) -> Launch:
-        if op.is_decode:
-            arguments["window_right"] = None  # No key stands ahead of the only query.
         return Launch(
             attend_stretch, grid, op.q.device, options=options | early, reserve=reserve, **arguments,
             **_key_arguments(op, platform), SPAN=line.span, BLOCK_M=tiling.rows, BLOCK_N=tiling.keys,
