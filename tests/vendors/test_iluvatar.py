@@ -152,7 +152,8 @@ def test_on_a_gpu_launch_settings_are_each_vendors_own(monkeypatch, forget, laun
         ops.paged_caching_infinilm(*args)
         assert_written(*args)
         assert_matches(attend(b), b.expected())
-        return [(launch.grid, launch.options, launch.compiled.metadata.num_warps) for launch in launches]
+        made = [launch for launch in launches if launch.kernel.__name__ != "_idle"]  # a probe, once in a process
+        return [(launch.grid, launch.options, launch.compiled.metadata.num_warps) for launch in made]
 
     nvidia = settings("native")
     with monkeypatch.context() as patch:
