@@ -55,6 +55,7 @@ def test_graph_replays_after_lengths_and_tables_change_in_place(vendor):
 
 def test_call_does_not_sync_and_holds_no_memory():
     batch = batch_of([7, 3000])
+    prepared(batch)  # On an untested Triton, this tries the kernel.
     before = torch.cuda.memory_allocated()
     torch.cuda.set_sync_debug_mode("error")
     try:
