@@ -74,6 +74,16 @@ def test_a_call_that_misses_the_hopper_kernel_says_why(monkeypatch, queries, pag
     assert len(notes) == len(said) and all(text in note.message for text, note in zip(said, notes, strict=True))
 
 
+@pytest.mark.parametrize("model", [{"head_dim": 96}, {"heads": 34}], ids=str)
+def test_on_hopper_some_decodes_take_the_portable_kernel_without_a_note(chosen, monkeypatch, model):
+    monkeypatch.setattr(hopper, "is_hopper", lambda platform: True)
+    batch = Batch([1, 1], [90, 7], device=DEVICE, **model)
+    op, args = attention(**batched_fields(batch))
+    op.prepare_triton(platform_of(op.q.device))(args)
+    assert chosen == ["decode"] and not list(op.triton_notes(H100))
+    assert_matches(batch.out, batch.expected())
+
+
 def test_no_note_is_given_for_a_call_that_runs_as_fast_as_it_can(monkeypatch):
     monkeypatch.setattr(hopper, "is_hopper", lambda platform: True)
     monkeypatch.setattr(trial, "fault", lambda op, platform: "")

@@ -37,7 +37,7 @@ def prepared(fields):
 
 MODELS = {
     "llama": ({}, {}),
-    "mha-size-96-72": ({"heads": 5, "kv_heads": 5, "head_dim": 96, "value_dim": 72, "page_size": 48}, {}),
+    "mha-size-80-72": ({"heads": 5, "kv_heads": 5, "head_dim": 80, "value_dim": 72, "page_size": 48}, {}),
     "group-7-size-64": ({"heads": 14, "kv_heads": 2, "head_dim": 64, "index_dtype": torch.int64}, {"sinks": True}),
     "group-12-size-32": ({"heads": 12, "kv_heads": 1, "head_dim": 32, "dtype": torch.float16}, {"softcap": 2.0}),
     "group-16-size-256": ({"heads": 32, "kv_heads": 2, "head_dim": 256, "page_size": 256, "token_major": True}, {}),

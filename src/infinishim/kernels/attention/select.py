@@ -17,6 +17,8 @@ from infinishim.kernels.scratch import scratch_spec
 
 _FEW_QUERIES = 4
 """Up to this many queries per sequence, the portable decode kernel beats the prefill one whatever the group."""
+_ODD_HEADS = range(81, 128)
+"""Thin tiles read long sequences with such heads more slowly, on an H200."""
 
 
 def prepare(op: AttentionProblem, platform: Platform) -> Runner:
@@ -59,8 +61,10 @@ def _prepare_reading(op: AttentionProblem, platform: Platform) -> Runner:
 
 
 def _is_for_hopper(op: AttentionProblem, platform: Platform) -> bool:
-    """One query in a group too large for a thin tile is better off with the portable decode kernel."""
-    return hopper.is_hopper(platform) and (op.most_queries > 1 or op.batch_invariant or hopper.is_thin(op))
+    """The portable decode kernel is faster for one query in a large group, and for some sizes of head."""
+    if hopper.is_thin(op):
+        return hopper.is_hopper(platform) and not (op.k.itemsize == 2 and op.head_dim in _ODD_HEADS)
+    return hopper.is_hopper(platform) and (op.most_queries > 1 or op.batch_invariant)
 
 
 def _obstacles(op: AttentionProblem, platform: Platform) -> list[str]:
