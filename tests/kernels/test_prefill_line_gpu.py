@@ -7,17 +7,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import select
 from support.prefill import (
     assert_paged_call_matches,
-    attention,
     dense_fields,
     kernel_names,
     llama_batch,
+    on_hopper,
     packed_fields,
     paged_fields,
-    suits_hopper,
 )
 from support.reference import assert_matches
 
@@ -32,11 +29,7 @@ def _never_whole_or_in_one_wave(monkeypatch):
 
 
 def prepared(fields):
-    op, args = attention(**fields)
-    platform = platform_of(op.q.device)
-    if not suits_hopper(op, platform):
-        pytest.skip("needs a Hopper GPU")
-    steps = select.prepare(op, platform)
+    steps, args = on_hopper(fields)
     assert kernel_names(steps) == ["attend_hopper", "merge_pieces"] and steps.steps[0].arguments["workers"]
     return lambda: steps(args)
 

@@ -7,16 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from infinishim.dispatch.detect import platform_of
-from infinishim.kernels.attention import select
 from support.prefill import (
     assert_paged_call_matches,
-    attention,
     batched_fields,
     dense_fields,
     llama_batch,
+    on_hopper,
     packed_fields,
-    suits_hopper,
 )
 from support.reference import assert_matches
 
@@ -26,11 +23,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def prepared(fields):
-    op, args = attention(**fields)
-    platform = platform_of(op.q.device)
-    if not suits_hopper(op, platform):
-        pytest.skip("needs a Hopper GPU")
-    steps = select.prepare(op, platform)
+    steps, args = on_hopper(fields)
     assert steps.steps[0].arguments["HEIGHT"] <= 16
     return lambda: steps(args)
 

@@ -1,8 +1,10 @@
 """Describe a `Batch` as an `Attention`, in each form that the prefill kernels take."""
 
+import pytest
 import torch
 
 from infinishim.dispatch.arguments import describe
+from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import Attention
 from support import DEVICE
 from support.paged import Batch
@@ -25,6 +27,15 @@ def suits_hopper(op, platform):
     from infinishim.kernels.attention import hopper
 
     return hopper.is_hopper(platform) and not any(hopper.obstacles(op))
+
+
+def on_hopper(fields):
+    """The call's launches and its arguments. Skips the test on a device that Hopper's kernel does not suit."""
+    op, args = attention(**fields)
+    platform = platform_of(op.q.device)
+    if not suits_hopper(op, platform):
+        pytest.skip("needs a Hopper GPU")
+    return op.prepare_triton(platform), args
 
 
 def prepare_prefill(op, platform):

@@ -42,11 +42,9 @@ def on_line(op: AttentionProblem, platform: Platform, line: Line, attend: Callab
 
     size = workers * (NOTE.value + (2 * piece_tokens * op.heads * row_words(op.value_dim) if split else 0))
     scratch = scratch_spec((size,), "float32", op.q.device, op.tensors)
-    query, early = query_arguments(op), early_launch_options(platform)
-    shared: dict[str, Any] = {"scratch": scratch, "piece_tokens": piece_tokens, "EARLY": bool(early)}
-    steps = {"grain": grain, "gap": line.gap if split else 0}
+    steps = {"scratch": scratch, "piece_tokens": piece_tokens, "grain": grain, "gap": line.gap if split else 0}
     scores = score_arguments(op) | ({"window_right": None} if op.is_decode else {})  # No key is ahead of a lone query.
-    main = attend(query | scores | shared | steps)
+    main = attend(query_arguments(op) | scores | steps | {"EARLY": bool(early_launch_options(platform))})
     # Built even if unused, so that a wider table compiles nothing.
     merge = merge_launch(op, platform, scratch, 0, workers, 2 * min(span, op.most_queries) * op.heads)
     return with_scratch(scratch, main, merge) if split else with_scratch(scratch, main)

@@ -108,7 +108,7 @@ def _planned(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
 def _along_line(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
     workers = max(1, platform.multiprocessors * tiling.residents // op.kv_heads)
     others = {**key_arguments(op, platform), "most_units": 0, "way": 0, "workers": workers}
-    line = Line(tiling.rows // op.group, tiling.keys, workers, 1 if tiling.height < TEAM_ROWS else 2)
+    line = Line(tiling.rows // op.group, tiling.keys, workers, gap=1 if tiling.is_thin else 2)
     return on_line(
         op, platform, line, lambda given: _attend(op, platform, tiling, workers * op.kv_heads, given | others)
     )
@@ -132,7 +132,7 @@ def _attend(
 def _ring_sizes(op: AttentionProblem, tiling: Tiling) -> tuple[int, int]:
     """Blocks in the ring, and in the inlet ahead of it."""
     width = width_of(op)
-    if tiling.height < TEAM_ROWS:  # A thin team has buffers for two copies each of its queries and its weights.
+    if tiling.is_thin:  # A thin team has buffers for two copies each of its queries and its weights.
         room = _BUFFER_BYTES // tiling.residents - 4 * tiling.height * (width + tiling.keys)
         return room // (tiling.keys * width * op.k.itemsize), 0
     stages = (_BUFFER_BYTES // (2 * width) - tiling.rows) // tiling.keys

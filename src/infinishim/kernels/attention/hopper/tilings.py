@@ -44,6 +44,10 @@ class Tiling(NamedTuple):
     def rows(self) -> int:
         return self.teams * self.height
 
+    @property
+    def is_thin(self) -> bool:
+        return self.height < TEAM_ROWS
+
 
 _TILINGS = {
     64: (Tiling(128, False, staged=True, lined=True), Tiling(128, True, 160, held=False, teams=3)),
@@ -74,11 +78,13 @@ def is_cramped(op: AttentionProblem) -> bool:
 def thin_tiling(op: AttentionProblem, platform: Platform) -> Tiling:
     """Two programs share a multiprocessor if many would be idle otherwise, and for 8 bits, to hide their waits."""
     height, width = padded(op.group, THIN_ROWS // 2) if op.is_decode else THIN_ROWS, width_of(op)
-    keys, residents = _THIN_BLOCK // width, 2
-    if op.k.itemsize == 2:
+    keys = _THIN_BLOCK // width
+    if op.k.itemsize == 1:
+        residents, near = 2, 2 if op.head_dim == width == 64 else 1
+    else:
         is_uneven = platform.multiprocessors % op.kv_heads > _IDLE * platform.multiprocessors and width < 256
         keys, residents = (keys // 2, 2) if is_uneven else (min(keys, _THIN_SCORES // height), 1)
-    near = 2 if (op.head_dim % 64 and width < 256 if op.k.itemsize == 2 else op.head_dim == width == 64) else 1
+        near = 2 if op.head_dim % 64 and width < 256 else 1
     registers = 232 if residents == 1 else 200
     return Tiling(keys, False, registers, teams=1, lined=True, height=height, residents=residents, near=near)
 

@@ -106,7 +106,7 @@ def divide(op: AttentionProblem, shape: Shape) -> Division:
     # A lone sequence's average tile sees at least half as many keys as there are queries.
     waves = slots / shape.workers
     if op.batch == 1 and (waves > _MANY_WAVES or waves * op.query_tokens / 2 >= _SHARES * keys):
-        return Division(slots, (WHOLE if keys * op.kv_heads <= cached_keys(op) else PLANNED).value)
+        return Division(slots, (WHOLE if _is_cached(op) else PLANNED).value)
     pieces = min(-(-keys // LEAST_KEYS.value), shape.workers) + 1
     tokens = min(op.query_tokens * pieces, _stored_rows(op, shape) // op.heads)
     if op.num_splits == 1 or not tokens:
@@ -124,6 +124,11 @@ def _stored_rows(op: AttentionProblem, shape: Shape) -> int:
     return min(_STORED_TILES * shape.workers * shape.rows, _STORED_BYTES // (4 * row_words(op.value_dim)))
 
 
+def _is_cached(op: AttentionProblem) -> bool:
+    """Whether the L2 cache holds any one sequence, so that the order of its tiles does not matter."""
+    return most_keys(op) * op.kv_heads <= cached_keys(op)
+
+
 def _longest(op: AttentionProblem) -> float:
     """The time of the longest tile possible."""
     return most_keys(op) * (op.head_dim + op.value_dim + 64) / 320
@@ -133,7 +138,7 @@ def _needs_no_split(op: AttentionProblem, shape: Shape, slots: int) -> bool:
     """Whether whole tiles, in any order, are likely to finish first."""
     waves, longest, keys = slots / shape.workers, _longest(op), most_keys(op)
     prompts = waves * longest * min(op.most_queries / max(keys, 1), 1)
-    is_cached = keys * op.kv_heads <= cached_keys(op)
+    is_cached = _is_cached(op)
     if is_cached and waves > _BUSY_WAVES and longest <= min(_TAIL_TIME + _TAIL_SHARE * prompts, _LONGEST_TAIL):
         return True
     if is_cached and op.batch == 1 and 1 < waves <= 2:
