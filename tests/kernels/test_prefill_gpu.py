@@ -111,7 +111,7 @@ def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):
     codes = torch.arange(256, dtype=torch.uint8, device="cuda").view(2, 128)
     batch.v_paged.view(torch.uint8)[batch.pages[0][0], 0] = codes
     batch.q.zero_()
-    prepare(paged_fields(batch, **ones))()
+    prepare(paged_fields(batch, batch_invariant=True, **ones))()  # in full tiles; thin ones have their own test
     torch.testing.assert_close(batch.out[0], codes.view(code).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
