@@ -14,6 +14,9 @@ from infinishim.kernels.attention.hopper.shared import Shared, advance, meet, re
 from infinishim.kernels.attention.hopper.softmax import SUMS, rescale, sight_of, weigh
 from infinishim.kernels.attention.hopper.store import store
 
+_DRIFTING_KEYS = gl.constexpr(2048)
+"""Over this many keys, a tile that runs faster than its neighbour gets further ahead than the L2 cache reaches."""
+
 
 @gluon.constexpr_function
 def _turn_code(verb: str, team: int) -> str:
@@ -145,8 +148,10 @@ def compute(
             _await_step(shared, stage, phase, blocks, LEAN)
 
         steps = blocks
-        if TEAM > 0 and not LEAN:  # noqa: SIM102
-            if plan.row + TEAM * ROWS >= plan.queries * GROUP:
+        if TEAM > 0 and not LEAN:
+            # A sequence of two tiles is bound by memory unless they keep pace, and so share what they read.
+            keeps_pace = (plan.row == TURNS * ROWS) & (blocks * KEYS >= _DRIFTING_KEYS)
+            if (plan.row + TEAM * ROWS >= plan.queries * GROUP) & ~keeps_pace:
                 stage, phase = _rest(shared, stage, phase, blocks, TEAM, HELD)
                 steps = 1
         for block in range(1, steps):
