@@ -102,6 +102,22 @@ def test_long_work_with_small_heads_matches(model):
     assert not suits_hopper(op, platform) or steps.steps[1].arguments["TEAMS"] == 3
 
 
+@pytest.mark.parametrize("model", ["llama", "size-64-page-256", "size-256-page-64", "fp8"])
+def test_long_turns_that_spill_into_a_second_tile_match(model):
+    """On Hopper, that tile's team without rows keeps working. With heads of 64 a third team takes the rows instead."""
+    options = dict(MODELS[model][0])
+    code, kernels = options.pop("code", None), []
+
+    def prepare(fields):
+        op, args = attention(**fields)
+        steps = prepare_prefill(op, platform_of(op.q.device))
+        kernels.extend(each for each in steps.steps if "TEAMS" in each.arguments)
+        return lambda: steps(args)
+
+    assert_paged_call_matches(prepare, llama_batch([33, 48, 40], [40_000, 2100, 900], **options), code, num_splits=1)
+    assert all(each.arguments["TEAMS"] == (3 if model == "size-64-page-256" else 2) for each in kernels)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("code", [torch.float8_e4m3fn, torch.int8], ids=str)
 def test_every_byte_of_a_cache_is_read_exactly(prepare, code, dtype):

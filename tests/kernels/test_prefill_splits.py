@@ -11,7 +11,8 @@ from infinishim.kernels.attention import hopper, merge
 from infinishim.kernels.attention.notes import NOTE
 from infinishim.kernels.attention.prefill import division, launches, portable
 from infinishim.kernels.attention.prefill.division import Shape, suits_line
-from infinishim.kernels.attention.prefill.schedule import MERGED, UNITS, schedule_words
+from infinishim.kernels.attention.prefill.schedule import MERGED, RECORD, UNITS, schedule_words
+from infinishim.kernels.launch import Launch
 from support import DEVICE
 from support.paged import Batch
 from support.prefill import attention, dense_fields, kernel_names, packed_fields, paged_fields, prepare_prefill
@@ -38,6 +39,14 @@ def batch_of(q_lens, kv_lens, **options):
         kv_lens,
         **{"heads": 2, "kv_heads": 1, "head_dim": 64, "dtype": torch.float16, "device": DEVICE, **options},
     )
+
+
+def sized(sequences, tokens, keys=16, **hints):
+    """A call with 32/8 heads of 64 and these bounds, whose tensors take no memory."""
+    fields = paged_fields(batch_of([1] * sequences, [1] * sequences, heads=32, kv_heads=8, page_size=16), **hints)
+    fields |= {name: fields[name][:1].expand(tokens, -1, -1) for name in ("q", "out")}
+    fields |= {name: fields[name][:1].expand(keys // 16, -1, -1, -1) for name in ("k", "v")}
+    return attention(**fields | {"table": fields["table"][:, :1].expand(-1, keys // 16)})[0]
 
 
 def run(fields, multiprocessors=3):
@@ -139,12 +148,44 @@ def test_a_split_whose_merging_would_cost_more_than_it_saves_is_not_made(planned
         (4, 256, {}, False),  # the average sequence is two tiles
         (256, 4096, {}, False),  # one of them may be a long prompt
         (256, 4096, {"max_q": 16}, True),
+        (8, 256, {}, True),
+        (8, 256, {"keys": 2**16}, False),  # a second tile would read 128 MiB again
+        (8, 256, {"keys": 2**16, "max_q": 32}, True),
+        (64, 256, {"keys": 2**16}, True),
     ],
 )
 def test_only_batches_of_few_queries_each_go_along_decodes_line(sequences, tokens, hints, suits):
-    fields = paged_fields(batch_of([1] * sequences, [1] * sequences, heads=32, kv_heads=8), **hints)
-    op, _ = attention(**fields | {name: fields[name][:1].expand(tokens, -1, -1) for name in ("q", "out")})
-    assert suits_line(op, Shape(rows=128, keys=64, workers=132)) == suits
+    assert suits_line(sized(sequences, tokens, **hints), Shape(rows=128, keys=64, workers=132)) == suits
+
+
+def test_a_plan_lists_a_decode_ahead_of_a_prompt_whose_tiles_would_end_before_it(planned):
+    batch = batch_of([600, 1, 1], [600, 20, 450], heads=4, page_size=256)
+    _, words = run(paged_fields(batch, num_splits=1), multiprocessors=2)
+    assert words[schedule_words(3, 0) - 3 * RECORD.value :: RECORD.value][:3].tolist() == [2, 0, 1]
+    assert_matches(batch.out, batch.expected())
+
+
+@pytest.mark.parametrize("form", [paged_fields, packed_fields])
+def test_unsplit_prompts_among_decodes_are_answered_in_full(form):
+    batch = batch_of([1, 256, 0, 257, 1], [90, 256, 7, 300, 1], heads=4, kv_heads=2)
+    op, args = attention(**form(batch))
+    steps = prepare_prefill(op, platform_of(op.q.device)._replace(multiprocessors=10))
+    assert steps.steps[-1].arguments["leads"] == 10
+    steps(args)
+    assert_matches(batch.out, batch.expected())
+
+
+def test_the_first_units_of_an_unsplit_batch_answer_its_decodes_and_its_prompts_last_tiles(monkeypatch):
+    def only_leads(kernel, grid, *args, **options):
+        return Launch(kernel, (options["leads"], *grid[1:]), *args, **options)
+
+    monkeypatch.setattr(portable, "Launch", only_leads)
+    batch = batch_of([1, 513, 1], [90, 513, 40])
+    op, args = attention(**paged_fields(batch))
+    portable.prepare(op, platform_of(op.q.device)._replace(multiprocessors=3))(args)
+    answered = [0, 513, 514]
+    assert_matches(batch.out[answered], batch.expected()[answered])
+    assert batch.out[1:513].isnan().all()
 
 
 def test_whole_tiles_that_all_run_at_once_need_no_scratch():

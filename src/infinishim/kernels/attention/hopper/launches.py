@@ -29,7 +29,7 @@ _BRIEF_KEYS = 2000
 """Up to this many keys in a unit of work, its start and end count for more than its steps."""
 _BRIEF_PIECE, _BRIEF_BULK_PIECE = 1100, 2500
 """The same for the only unit that a worker of a wave has. Bulk copies take longer to set up."""
-_TALL_KEYS = 4600
+_TALL_KEYS = 3000
 """With fewer keys than this for each worker, taller tiles lose more in the last wave than they gain."""
 
 
@@ -89,7 +89,7 @@ def _is_long(op: AttentionProblem, brief: Shape, division: Division, long: Tilin
     is_sparse = division.way == PLANNED.value and _is_sparse(op)
     if keys <= most or is_sparse or (division.way != WHOLE.value and op.most_queries * op.group <= brief.rows):
         return False
-    is_tall = op.query_tokens * op.group >= op.batch * 2 * brief.rows
+    is_tall = op.query_tokens * op.group > op.batch * brief.rows
     return long.rows == brief.rows or (is_tall and division.slots * keys >= _TALL_KEYS * brief.workers)
 
 
@@ -107,7 +107,7 @@ def _planned(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
 
 def _along_line(op: AttentionProblem, platform: Platform, tiling: Tiling) -> Steps:
     workers = max(1, platform.multiprocessors * tiling.residents // op.kv_heads)
-    others = {**key_arguments(op, platform), "most_units": 0, "way": 0, "workers": workers}
+    others = {**key_arguments(op, platform), "most_units": 0, "way": 0, "leads": 0, "workers": workers}
     line = Line(tiling.rows // op.group, tiling.keys, workers, gap=1 if tiling.is_thin else 2)
     return on_line(
         op, platform, line, lambda given: _attend(op, platform, tiling, workers * op.kv_heads, given | others)

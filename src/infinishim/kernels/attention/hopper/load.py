@@ -17,7 +17,7 @@ from infinishim.kernels.early_launch import await_earlier_kernels, release_later
 @gluon.jit
 def load(
     shared: Shared, q: gl.tuple, k: gl.tuple, v: gl.tuple, offsets: gl.tuple, lengths: gl.tuple, paging: gl.tuple,
-    windows: gl.tuple, line: gl.tuple, most_units: gl.tensor, way: gl.tensor, scratch: gl.tensor,
+    windows: gl.tuple, line: gl.tuple, most_units: gl.tensor, way: gl.tensor, leads: gl.tensor, scratch: gl.tensor,
     GROUP: gl.constexpr, KV_HEADS: gl.constexpr, PAGE: gl.constexpr, PACKED: gl.constexpr, D: gl.constexpr,
     DV: gl.constexpr, NEAR: gl.constexpr, BULK: gl.constexpr, LEAN: gl.constexpr, EARLY: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -41,7 +41,7 @@ def load(
             unit = read_unit(header, units, taken)
         elif LEAN or way == WHOLE:
             unit = whole_unit(
-                most_units - 1 - taken, lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED,
+                taken, most_units, leads, lanes, *offsets, *lengths, *windows, GROUP, KV_HEADS, PACKED,
                 shared.q.shape[0] * ROWS,
             )  # fmt: skip
         else:

@@ -28,16 +28,19 @@ _PLAN_TIME = 800
 _MERGE_TIME = 300
 _RAGGED = 0.45
 """The share of their bound that the sequences of a batch are taken to reach, on average."""
-_ROUNDING = 0.75
+_ROUNDING = 0.5
 """The workers that each tile of a ragged batch is taken to waste in a wave, since its pieces are rounded up."""
 _BUSY_WAVES = 0.6
 """With more tiles than this for each worker, few would be idle without a split."""
 _TAIL_TIME, _TAIL_SHARE, _LONGEST_TAIL = 1500, 0.7, 4200
-"""How long a tile may then be and still need no plan: a time, a share of a worker's prompts more, and the most."""
-_LINE_FILL = 0.6
-"""How much of one tile the average sequence may fill, along the line."""
+"""How long a tile may then be and still need no split: a time, a share of a worker's prompts more, and the most.
+Where the tiles are too many for one wave, it may also take the time that a plan would."""
+_SHARERS = 4
+"""If this many tiles of each KV head run at once, they share enough of its keys in any order."""
 _MASKED_TIME = 400
-"""And how long a worker may spend on masked keys there."""
+"""How long a worker may spend on masked keys, along the line."""
+_REREAD_BYTES, _DRAFT_TOKENS = 96 << 20, 8
+"""How much of a sequence it may read again for a second tile. Batches of drafts are taken to have no such tile."""
 _SHARES = 1.4
 """A lone sequence needs no split if a worker's share is this many times its longest tile."""
 _MANY_WAVES = 8
@@ -63,7 +66,7 @@ class Division(NamedTuple):
     way: int
     """The value of `PLANNED`, `WHOLE` or `WAVE`."""
     spare_units: int = 0
-    """The most that splitting adds to the slots."""
+    """The most that splitting adds to the slots or, without a split, the leads of `whole_unit`."""
     piece_tokens: int = 0
     """The most tokens that it stores."""
 
@@ -82,10 +85,13 @@ def suits_line(op: AttentionProblem, shape: Shape) -> bool:
     """Whether the keys can be shared out as decode does it, which needs no plan.
 
     That reads a sequence's keys anew for each of its tiles, and knows nothing of causality. So the average sequence
-    must be well under one tile, and even the longest one possible must have few masked keys.
+    must fit one tile, and even the longest one possible must have few masked keys and little to read again.
     """
     span = shape.rows // op.group
-    if op.num_splits == 1 or not 0 < op.query_tokens <= _LINE_FILL * op.batch * span or op.kv_heads > shape.workers:
+    if op.num_splits == 1 or not 0 < op.query_tokens <= op.batch * span or op.kv_heads > shape.workers:
+        return False
+    may_reread = min(op.most_queries, op.query_tokens - op.batch + 1) > span
+    if may_reread and op.query_tokens > _DRAFT_TOKENS * op.batch and _most_bytes(op) > _REREAD_BYTES:
         return False
     return op.most_queries**2 / 2 * op.kv_heads / span <= _MASKED_TIME * shape.workers
 
@@ -98,7 +104,7 @@ def divide(op: AttentionProblem, shape: Shape) -> Division:
         spare_units = lone * -(-op.group // shape.rows) * op.kv_heads * (pieces - 1)
         return Division(slots, PLANNED.value, spare_units, lone * pieces * (pieces > 1))
     if _needs_no_split(op, shape, slots):
-        return Division(slots, WHOLE.value)
+        return Division(slots, WHOLE.value, _leads(op, shape, slots))
     if _suits_wave(op, shape, slots):
         rows = min(shape.rows, op.q.shape[-3] * op.group)
         units = min(shape.workers, slots * (keys // WAVE_KEYS.value + 1), _stored_rows(op, shape) // rows)
@@ -120,13 +126,24 @@ def _slots(op: AttentionProblem, rows: int) -> int:
     return (op.query_tokens * op.group + op.batch * (rows - 1)) // rows * op.kv_heads
 
 
+def _leads(op: AttentionProblem, shape: Shape, slots: int) -> int:
+    """Those of `whole_unit`. Each leaves a slot idle and reads its keys out of turn, so a worker gets one at most."""
+    leads = op.batch * op.kv_heads
+    return leads if op.cu_q is not None and op.batch > 1 and leads <= shape.workers < slots else 0
+
+
 def _stored_rows(op: AttentionProblem, shape: Shape) -> int:
     return min(_STORED_TILES * shape.workers * shape.rows, _STORED_BYTES // (4 * row_words(op.value_dim)))
 
 
+def _most_bytes(op: AttentionProblem) -> int:
+    """Of one sequence's keys and values."""
+    return most_keys(op) * op.kv_heads * key_bytes(op)
+
+
 def _is_cached(op: AttentionProblem) -> bool:
     """Whether the L2 cache holds any one sequence, so that the order of its tiles does not matter."""
-    return most_keys(op) * op.kv_heads <= cached_keys(op)
+    return _most_bytes(op) <= _CACHED_BYTES
 
 
 def _longest(op: AttentionProblem) -> float:
@@ -139,7 +156,9 @@ def _needs_no_split(op: AttentionProblem, shape: Shape, slots: int) -> bool:
     waves, longest, keys = slots / shape.workers, _longest(op), most_keys(op)
     prompts = waves * longest * min(op.most_queries / max(keys, 1), 1)
     is_cached = _is_cached(op)
-    if is_cached and waves > _BUSY_WAVES and longest <= min(_TAIL_TIME + _TAIL_SHARE * prompts, _LONGEST_TAIL):
+    tail = _TAIL_TIME + _TAIL_SHARE * prompts + (_PLAN_TIME + _MERGE_TIME) * (waves > 1)
+    is_shared = is_cached or op.kv_heads * _SHARERS <= shape.workers
+    if is_shared and waves > _BUSY_WAVES and longest <= min(tail, _LONGEST_TAIL):
         return True
     if is_cached and op.batch == 1 and 1 < waves <= 2:
         # A lone sequence's tiles run from the longest down, so those of the second wave follow the shortest.

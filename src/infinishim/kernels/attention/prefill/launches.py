@@ -61,7 +61,8 @@ def _arguments(op: AttentionProblem, platform: Platform, shape: Shape, division:
     return {
         **common.query_arguments(op), **common.key_arguments(op, platform), **common.score_arguments(op),
         "scratch": scratch_spec((size,), "float32", op.q.device, op.tensors), "most_units": units,
-        "way": division.way, "EARLY": bool(early_launch_options(platform)),
+        "way": division.way, "leads": division.spare_units * (division.way == WHOLE.value),
+        "EARLY": bool(early_launch_options(platform)),
     }  # fmt: skip
 
 

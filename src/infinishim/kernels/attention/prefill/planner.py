@@ -1,8 +1,8 @@
 """The kernel that plans a prefill on the device: how finely each sequence's keys are split, and what runs first.
 
 It estimates, for each of some limits on a piece's keys, when the last worker would finish, and takes the best limit
-whose pieces fit the scratch. It then lists the sequences, those with the longest pieces first. Every program does
-all that, with the same result, and then lists its share of the units.
+whose pieces fit the scratch. It then lists the sequences, ending with those whose last units are shortest, as a
+prompt's are. Every program does all that, with the same result, and then lists its share of the units.
 """
 
 import triton
@@ -98,7 +98,9 @@ def _plan(
                 added += tl.sum((parts - 1) * (tiles * kv_heads)[:, None], 0)
             if PASS == 2:
                 pieces = tl.where(sane, _chosen_pieces(count, most, chosen, INVARIANT), 1)
-                weight = tl.minimum(most / pieces, 2.0**22).to(tl.int32) * WIDTH + (WIDTH - 1 - lanes)
+                # How long the sequence's units would run on, once the last has started.
+                tail = fewest + (most - fewest) * workers / (workers + tiles * kv_heads * pieces)
+                weight = tl.minimum(tail / pieces, 2.0**22).to(tl.int32) * WIDTH + (WIDTH - 1 - lanes)
                 seq, listed = done + WIDTH - 1 - tl.sort(weight, descending=True) % WIDTH, done + lanes < batch
                 start, count, origin, first, end = ranges_of(
                     seq, cu_q, cu_q_step, batch, q_len, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step,

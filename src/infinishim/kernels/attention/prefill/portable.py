@@ -167,7 +167,7 @@ def _prefill(
     leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
     pages: tl.tensor, scale: tl.tensor, softcap: tl.tensor, alibi: tl.tensor, alibi_seq: tl.tensor,
     alibi_step: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, most_units: tl.tensor,
-    way: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
+    way: tl.tensor, leads: tl.tensor, scratch: tl.tensor, sinks: tl.tensor, sinks_step: tl.tensor,
     k_scale: tl.tensor, k_scale_step: tl.tensor, v_scale: tl.tensor, v_scale_step: tl.tensor,
     K_SLOT: tl.constexpr, V_SLOT: tl.constexpr, PLAIN: tl.constexpr, EARLY: tl.constexpr,
     Q_UNIT: tl.constexpr, KV_UNIT: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
@@ -186,7 +186,7 @@ def _prefill(
     elif way == WHOLE:
         busy, some_from, some_to, all_from, all_to, earliest, seq, start, count, kv_head, row, piece, stored, origin = (
             whole_unit(
-                most_units - 1 - tl.program_id(0), tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
+                tl.program_id(0), most_units, leads, tl.arange(0, SEARCH_WIDTH), cu_q, cu_q_step, batch, q_len, kv_lens,
                 kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, window_left,
                 window_right, GROUP, KV_HEADS, PACKED, BLOCK_M,
             )

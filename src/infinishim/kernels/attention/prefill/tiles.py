@@ -12,7 +12,7 @@ import triton.language as tl
 from infinishim.kernels.attention import common
 from infinishim.kernels.attention.common import clamp, key_range, query_range, read_index
 
-UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "way")
+UNSPECIALIZED = (*common.UNSPECIALIZED, "most_units", "way", "leads")
 
 SEARCH_WIDTH = tl.constexpr(32)
 """Entries probed at once in a search."""
@@ -65,12 +65,13 @@ def _first_slot(start: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, BLOCK_M: 
 
 @triton.jit
 def _find_sequence(
-    work: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
+    work: tl.tensor, seq: tl.tensor, span: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor,
     q_len: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The sequence that owns unit `work`, its first token, its queries and `work`'s rank in it.
 
-    A unit is a slot for one KV head. `lanes` counts up to `SEARCH_WIDTH`.
+    A unit is a slot for one KV head. Packed sequences are searched over a `span` from `seq` on, with `lanes` that
+    count up to `SEARCH_WIDTH`.
     """
     slot = work // KV_HEADS
     if cu_q is None:
@@ -79,8 +80,6 @@ def _find_sequence(
         start, count = query_range(seq, cu_q, cu_q_step, q_len)
         first = seq * slots
     else:
-        seq = slot * 0
-        span = batch
         while span > 1:
             step = (span + SEARCH_WIDTH - 1) // SEARCH_WIDTH
             ahead = tl.minimum(lanes * step, span - 1)
@@ -152,20 +151,30 @@ def piece_keys(
 
 @triton.jit
 def whole_unit(
-    unit: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor, batch: tl.tensor,
-    q_len: tl.tensor, kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor, cu_k_step: tl.tensor,
-    leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor, capacity: tl.tensor,
-    window_left: tl.tensor, window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
+    unit: tl.tensor, most_units: tl.tensor, leads: tl.tensor, lanes: tl.tensor, cu_q: tl.tensor, cu_q_step: tl.tensor,
+    batch: tl.tensor, q_len: tl.tensor, kv_lens: tl.tensor, kv_lens_step: tl.tensor, cu_k: tl.tensor,
+    cu_k_step: tl.tensor, leftpad: tl.tensor, leftpad_step: tl.tensor, kv_len: tl.tensor, appended: tl.tensor,
+    capacity: tl.tensor, window_left: tl.tensor, window_right: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr,
     PACKED: tl.constexpr, BLOCK_M: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """What `read_unit` gives, for a call that is not split. Later tiles have higher units."""
-    seq, start, count, rank = _find_sequence(unit, lanes, cu_q, cu_q_step, batch, q_len, GROUP, KV_HEADS, BLOCK_M)
+    """What `read_unit` gives, for a call that is not split. Units go through the slots from the last to the first.
+
+    There may be `leads` ahead of those, one for each sequence and KV head. They take the sequences' last tiles, so that
+    no decode is left until the prompts around it have ended.
+    """
+    # A branch here would keep the two ranges from being read at once.
+    is_lead = unit < leads
+    seq, start, count, rank = _find_sequence(
+        most_units - 1 - unit, tl.where(is_lead, unit // KV_HEADS, 0), tl.where(is_lead, 1, batch), lanes, cu_q,
+        cu_q_step, q_len, GROUP, KV_HEADS, BLOCK_M,
+    )  # fmt: skip
     origin, first, end = key_range(
         seq, kv_lens, kv_lens_step, cu_k, cu_k_step, leftpad, leftpad_step, kv_len, appended, capacity, PACKED
     )
-    row = rank // KV_HEADS * BLOCK_M
+    rank = tl.where(is_lead, tl.maximum(count * GROUP - 1, 0) // BLOCK_M * KV_HEADS + unit % KV_HEADS, rank)
+    row, rows = rank // KV_HEADS * BLOCK_M, count * GROUP - tl.where(is_lead | (leads == 0), 0, BLOCK_M)
     some_from, some_to, all_from, all_to = tile_keys(row, count, first, end, window_left, window_right, GROUP, BLOCK_M)
     return (
-        (rank >= 0) & (row < count * GROUP), some_from, some_to, all_from, all_to, end - count, seq, start, count,
+        (rank >= 0) & (row < rows), some_from, some_to, all_from, all_to, end - count, seq, start, count,
         rank % KV_HEADS, row, unit * 0, unit * 0 - 1, origin,
     )  # fmt: skip
