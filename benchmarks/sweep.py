@@ -35,7 +35,9 @@ def summarise(results: dict[str, Any]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--first", type=int, default=4000, help="the kernels were tuned on seeds below 4000")
+    parser.add_argument(
+        "--first", type=int, default=5000, help="the kernels were tuned on seeds below 5000, and from 10000 on"
+    )
     parser.add_argument("--count", type=int, default=96)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
