@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, help="time this many drawn shapes instead of the built-in workloads")
     parser.add_argument(
-        "--first", type=int, default=5000, help="the kernels were tuned on seeds below 5000, and from 10000 on"
+        "--first", type=int, default=6000, help="the kernels were tuned on seeds below 6000, and from 10000 on"
     )
     parser.add_argument("--large-decode", action="store_true", help="of those shapes, only the large decodes")
     options = parser.parse_args()

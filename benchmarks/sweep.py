@@ -36,7 +36,7 @@ def summarise(results: dict[str, Any]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--first", type=int, default=5000, help="the kernels were tuned on seeds below 5000, and from 10000 on"
+        "--first", type=int, default=6000, help="the kernels were tuned on seeds below 6000, and from 10000 on"
     )
     parser.add_argument("--count", type=int, default=96)
     parser.add_argument("--json", type=Path)

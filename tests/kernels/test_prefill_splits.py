@@ -10,8 +10,8 @@ from infinishim.dispatch.detect import platform_of
 from infinishim.kernels.attention import hopper, merge
 from infinishim.kernels.attention.notes import NOTE
 from infinishim.kernels.attention.prefill import division, launches, portable
-from infinishim.kernels.attention.prefill.division import Shape, suits_line
-from infinishim.kernels.attention.prefill.schedule import MERGED, RECORD, UNITS, schedule_words
+from infinishim.kernels.attention.prefill.division import Shape, divide, suits_line
+from infinishim.kernels.attention.prefill.schedule import MERGED, PLANNED, RECORD, UNITS, WAVE, WHOLE, schedule_words
 from infinishim.kernels.launch import Launch
 from support import DEVICE
 from support.paged import Batch
@@ -156,6 +156,20 @@ def test_a_split_whose_merging_would_cost_more_than_it_saves_is_not_made(planned
 )
 def test_only_batches_of_few_queries_each_go_along_decodes_line(sequences, tokens, hints, suits):
     assert suits_line(sized(sequences, tokens, **hints), Shape(rows=128, keys=64, workers=132)) == suits
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "keys", "way"),
+    [
+        (1, 1000, 2**14, WHOLE),  # two full waves, though L2 cannot hold all KV heads
+        (1, 1000, 2**17, PLANNED),
+        (2, 470, 4096, WHOLE),
+        (2, 470, 2**15, PLANNED),
+        (2, 40, 2**15, WAVE),
+    ],
+)
+def test_a_plan_is_made_only_where_splitting_can_repay_it(sequences, tokens, keys, way):
+    assert divide(sized(sequences, tokens, keys), Shape(rows=128, keys=64, workers=132)).way == way.value
 
 
 def test_a_plan_lists_a_decode_ahead_of_a_prompt_whose_tiles_would_end_before_it(planned):

@@ -34,7 +34,7 @@ _BUSY_WAVES = 0.6
 """With more tiles than this for each worker, few would be idle without a split."""
 _TAIL_TIME, _TAIL_SHARE, _LONGEST_TAIL = 1500, 0.7, 4200
 """How long a tile may then be and still need no split: a time, a share of a worker's prompts more, and the most.
-Where the tiles are too many for one wave, it may also take the time that a plan would."""
+Where one wave does not suit, it may also take the time that a plan would."""
 _SHARERS = 4
 """If this many tiles of each KV head run at once, they share enough of its keys in any order."""
 _MASKED_TIME = 400
@@ -155,17 +155,17 @@ def _needs_no_split(op: AttentionProblem, shape: Shape, slots: int) -> bool:
     """Whether whole tiles, in any order, are likely to finish first."""
     waves, longest, keys = slots / shape.workers, _longest(op), most_keys(op)
     prompts = waves * longest * min(op.most_queries / max(keys, 1), 1)
-    is_cached = _is_cached(op)
-    tail = _TAIL_TIME + _TAIL_SHARE * prompts + (_PLAN_TIME + _MERGE_TIME) * (waves > 1)
-    is_shared = is_cached or op.kv_heads * _SHARERS <= shape.workers
-    if is_shared and waves > _BUSY_WAVES and longest <= min(tail, _LONGEST_TAIL):
-        return True
-    if is_cached and op.batch == 1 and 1 < waves <= 2:
-        # A lone sequence's tiles run from the longest down, so those of the second wave follow the shortest.
-        paired, share = 2 * (longest - prompts / waves**2), longest * waves - prompts / 2
-        if max(paired, longest) <= share + 2 * (_PLAN_TIME + _MERGE_TIME):
+    suits_wave, planning = _suits_wave(op, shape, slots), _PLAN_TIME + _MERGE_TIME
+    if _is_cached(op) or op.kv_heads * _SHARERS <= shape.workers:
+        tail = _TAIL_TIME + _TAIL_SHARE * prompts + (0 if suits_wave else planning)
+        if waves > _BUSY_WAVES and longest <= min(tail, _LONGEST_TAIL):
             return True
-    return longest <= _wave_time(op, shape, slots) if _suits_wave(op, shape, slots) else keys <= _SHORT_KEYS
+        if op.batch == 1 and 1 < waves <= 2:
+            # A lone sequence's tiles run from the longest down, so those of the second wave follow the shortest.
+            paired, share = 2 * (longest - prompts / waves**2), longest * waves - prompts / 2
+            if max(paired, longest) <= share + 3 * planning:
+                return True
+    return longest <= _wave_time(op, shape, slots) if suits_wave else keys <= _SHORT_KEYS
 
 
 def _suits_wave(op: AttentionProblem, shape: Shape, slots: int) -> bool:
